@@ -1,0 +1,1 @@
+"""The `headroom-middleware` command. Importing the middleware loads nothing from here."""

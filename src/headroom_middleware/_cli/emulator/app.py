@@ -1,0 +1,113 @@
+"""The emulated provider as an ASGI app."""
+
+import json
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .endpoints import Endpoint, find_endpoint
+from .provider import Api, Provider
+from .replies import bedrock, chat, messages, responses
+from .replies.common import Call, Reply, json_reply
+from .validation import Json, Refused, as_object
+
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[Json], Awaitable[None]]
+Pause = Callable[[], Awaitable[object]]
+
+_FORMATS: dict[Api, tuple[Callable[[Call], Reply], Callable[[Refused], Reply]]] = {
+    "anthropic_messages": (messages.answer, messages.refuse),
+    "vertex_predict": (messages.answer, messages.refuse),
+    "bedrock_invoke": (bedrock.answer, bedrock.refuse),
+    "openai_chat": (chat.answer, chat.refuse),
+    "openai_responses": (responses.answer, chat.refuse),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    path: str
+    query: str
+    headers: dict[str, str]  # names in lower case
+    body: bytes
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+
+class ProviderApp:
+    """Answers every API from one account's cache, whatever the credential.
+
+    `before_answer` is awaited after a request has been billed and before its writes can be read, and
+    `between_chunks` inside a stream. With `record`, every request is kept in `received`.
+    """
+
+    def __init__(
+        self,
+        *,
+        clock: Callable[[], float] = time.time,
+        record: bool = False,
+        before_answer: Pause | None = None,
+        between_chunks: Pause | None = None,
+    ) -> None:
+        self.provider = Provider()
+        self.received: list[Received] = []
+        self.before_answer = before_answer
+        self.between_chunks = between_chunks
+        self._clock = clock
+        self._record = record
+
+    async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or (body := await _read_body(receive)) is None:
+            return
+        if self._record:
+            headers = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in scope["headers"]}
+            self.received.append(Received(scope["path"], scope.get("query_string", b"").decode(), headers, body))
+        if scope["method"] == "POST" and (endpoint := find_endpoint(scope["path"])):
+            reply = await self._answer(endpoint, body)
+        else:
+            reply = json_reply({"type": "error", "error": {"type": "not_found_error", "message": "Not found"}}, 404)
+        await self._send(reply, send)
+
+    async def _answer(self, endpoint: Endpoint, raw: bytes) -> Reply:
+        answer, refuse = _FORMATS[endpoint.api]
+        try:
+            body = _parse(raw)
+            model: Any = endpoint.model or body.get("model") or endpoint.deployment
+            receipt = self.provider.accept(endpoint.api, body, self._clock(), model=model)
+        except Refused as error:
+            return refuse(error)
+        if self.before_answer:
+            await self.before_answer()
+        self.provider.publish(receipt)
+        return answer(Call(body, model, endpoint.streams or bool(body.get("stream")), receipt.usage))
+
+    async def _send(self, reply: Reply, send: Send) -> None:
+        *leading, last = reply.chunks
+        headers = [(b"content-type", reply.content_type.encode())]
+        if not leading:
+            headers.append((b"content-length", b"%d" % len(last)))
+        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        for chunk in leading:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if self.between_chunks:
+                await self.between_chunks()
+        await send({"type": "http.response.body", "body": last, "more_body": False})
+
+
+async def _read_body(receive: Receive) -> bytes | None:
+    """The whole body, or None if the client left first."""
+    chunks = []
+    while (message := await receive())["type"] == "http.request":
+        chunks.append(message.get("body", b""))
+        if not message.get("more_body"):
+            return b"".join(chunks)
+    return None
+
+
+def _parse(raw: bytes) -> Json:
+    try:
+        return as_object(json.loads(raw), "body")
+    except (ValueError, RecursionError) as error:
+        raise Refused(f"The request body is not valid JSON: {error}") from error

@@ -1,0 +1,50 @@
+"""A prompt as a cache sees it: blocks in prefix order, each with a digest of everything up to its end."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+
+BYTES_PER_TOKEN = 4
+
+# An image is billed by its pixels, up to about 1,600 tokens, however long its base64 is.
+_ATTACHMENT_BYTES = 1600 * BYTES_PER_TOKEN
+_LARGE_ATTACHMENT = re.compile(rb'(?:"data": "|;base64,)[A-Za-z0-9+/=]{%d,}' % _ATTACHMENT_BYTES)
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    text: bytes
+    prefix: bytes
+    start: int  # tokens before this block
+    end: int  # tokens up to and including it
+
+
+class Prompt:
+    def __init__(self, *settings: object) -> None:
+        self.blocks: list[Block] = []
+        self._chain = hashlib.sha256()
+        self.depend_on(*settings)
+        self.root = self._chain.digest()
+
+    @property
+    def tokens(self) -> int:
+        return self.blocks[-1].end if self.blocks else 0
+
+    @property
+    def last(self) -> int:
+        return len(self.blocks) - 1
+
+    def depend_on(self, *settings: object) -> None:
+        """Tie every later block to settings that cost no tokens."""
+        self._chain.update(json.dumps(settings, sort_keys=True).encode())
+
+    def append(self, role: object, content: object) -> None:
+        """Add a block. The order of keys in `content` is part of its identity."""
+        text = _LARGE_ATTACHMENT.sub(_stand_in, json.dumps([role, content]).encode())
+        self._chain.update(text)
+        self.blocks.append(Block(text, self._chain.digest(), self.tokens, self.tokens + len(text) // BYTES_PER_TOKEN))
+
+
+def _stand_in(attachment: re.Match[bytes]) -> bytes:
+    return hashlib.shake_128(attachment[0]).digest(_ATTACHMENT_BYTES)

@@ -1,0 +1,1 @@
+"""What the emulated provider answers, one module per wire format."""

@@ -1,0 +1,42 @@
+"""OpenAI Chat Completions."""
+
+import json
+
+from ..models import is_claude
+from ..validation import Json, Refused
+from .common import CREATED, OUTPUT_TOKENS, TEXT, WORDS, Call, Reply, json_reply, sse_reply
+
+
+def answer(call: Call) -> Reply:
+    head = {"id": "chatcmpl-emulated", "created": CREATED, "model": call.model}
+    if not call.stream:
+        choice = {"index": 0, "message": {"role": "assistant", "content": TEXT}, "finish_reason": "stop"}
+        return json_reply({**head, "object": "chat.completion", "choices": [choice], "usage": _usage(call)})
+
+    deltas = [{"role": "assistant", "content": ""}, *({"content": word} for word in WORDS), {}]
+    chunks: list[Json] = [
+        {"choices": [{"index": 0, "delta": delta, "finish_reason": None if delta else "stop"}]} for delta in deltas
+    ]
+    options = call.body.get("stream_options")
+    if isinstance(options, dict) and options.get("include_usage"):
+        chunks = [*({**chunk, "usage": None} for chunk in chunks), {"choices": [], "usage": _usage(call)}]
+    payloads = [json.dumps({**head, "object": "chat.completion.chunk", **chunk}) for chunk in chunks]
+    return sse_reply(f"data: {payload}" for payload in [*payloads, "[DONE]"])
+
+
+def refuse(error: Refused) -> Reply:
+    details = {"message": str(error), "type": "invalid_request_error", "param": error.param, "code": error.code}
+    return json_reply({"error": details}, 400)
+
+
+def _usage(call: Call) -> Json:
+    usage = call.usage
+    details = {"cached_tokens": usage.read_tokens, "cache_write_tokens": usage.written_tokens}
+    if is_claude(call.model):  # LiteLLM reports the one number under two names
+        details["cache_creation_tokens"] = usage.written_tokens
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": OUTPUT_TOKENS,
+        "total_tokens": usage.prompt_tokens + OUTPUT_TOKENS,
+        "prompt_tokens_details": details,
+    }

@@ -1,0 +1,40 @@
+"""The one answer that every request gets, and the plain encodings of it."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..store import Usage
+from ..validation import Json
+
+WORDS = ("This", " is", " an", " emulated", " reply.")
+TEXT = "".join(WORDS)
+OUTPUT_TOKENS = len(WORDS)
+CREATED = 1_700_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    body: Json
+    model: str
+    stream: bool
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    content_type: str
+    chunks: list[bytes]
+
+
+def json_reply(document: Json, status: int = 200) -> Reply:
+    return Reply(status, "application/json", [json.dumps(document).encode()])
+
+
+def sse_reply(events: Iterable[str]) -> Reply:
+    return Reply(200, "text/event-stream; charset=utf-8", [f"{event}\n\n".encode() for event in events])
+
+
+def named_events(events: Iterable[Json]) -> Reply:
+    return sse_reply(f"event: {event['type']}\ndata: {json.dumps(event)}" for event in events)

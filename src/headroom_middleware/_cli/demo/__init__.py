@@ -1,0 +1,1 @@
+"""`headroom-middleware demo`: the same traffic through a real gateway, without and with the middleware."""

@@ -13,11 +13,12 @@ Api = Literal["anthropic_messages", "openai_chat", "openai_responses", "bedrock_
 
 
 class Provider:
-    """`bill` is the input bill so far, in uncached-token equivalents; `uncached` is the same with no cache."""
+    """Running totals: `bill` in uncached-token equivalents, `uncached` the same with no cache, `read` in tokens."""
 
     def __init__(self) -> None:
         self.bill = 0.0
         self.uncached = 0
+        self.read = 0
         self._store = Store()
 
     @property
@@ -39,6 +40,7 @@ class Provider:
         receipt = self._bill(api, request, name, now)
         self.bill += receipt.usage.bill
         self.uncached += receipt.usage.prompt_tokens
+        self.read += receipt.usage.read_tokens
         return receipt
 
     def publish(self, receipt: Receipt) -> None:

@@ -1,0 +1,89 @@
+"""The models under what a replayed log holds: real bodies, broken ones, and no end."""
+
+import gzip
+import json
+import os
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from headroom_middleware._cli.emulator import Api, Provider, Refused, find_endpoint
+from tests.emulator.bodies import MARK, claude, text, user, words
+
+FIELDS = st.sampled_from(
+    [
+        "type",
+        "text",
+        "role",
+        "content",
+        "cache_control",
+        "ttl",
+        "caller",
+        "id",
+        "tool_use_id",
+        "function",
+        "tool_calls",
+        "output",
+        "prompt_cache_breakpoint",
+        "mode",
+        "configs",
+        "defer_loading",
+    ]
+)
+SCALARS = st.sampled_from([None, True, 0, "", "text", "user", "tool", "system", "tool_result", "ephemeral", "1h"])
+JUNK = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(FIELDS, inner), max_leaves=12)
+PARTS = st.lists(st.dictionaries(FIELDS, JUNK, max_size=3), max_size=2)
+MESSAGES = st.lists(st.fixed_dictionaries({"role": SCALARS, "content": PARTS | JUNK}), max_size=2)
+BODIES = st.fixed_dictionaries(
+    {"model": st.sampled_from(["claude-opus-5", "gpt-5", "gpt-6.2"]), "anthropic_version": SCALARS}
+    | dict.fromkeys(["messages", "input"], MESSAGES | JUNK),
+    optional=dict.fromkeys(["tools", "system", "cache_control", "prompt_cache_options"], PARTS | JUNK),
+)
+
+
+@given(st.sampled_from(get_args(Api)), BODIES)
+@settings(deadline=None)
+def test_any_json_is_billed_or_refused(api, body):
+    provider = Provider()
+    try:
+        billed = provider.serve(api, body, 0).bill
+    except Refused:
+        billed = 0
+    assert provider.bill == billed
+
+
+def test_expired_entries_are_dropped_and_live_ones_kept(provider):
+    regular = claude(user([text(words(1100), MARK)]))
+    for minute in range(400):
+        provider.serve(
+            "anthropic_messages", claude(user([text(f"{minute} {words(60)}")] * 20), cache_control=MARK), minute * 60
+        )
+        assert (provider.serve("anthropic_messages", regular, minute * 60).read_tokens > 0) is (minute > 0)
+    assert provider.held_prefixes < 1100
+
+
+def test_recorded_requests_are_billed(provider):
+    shared = os.environ.get("HEADROOM_TEST_SHARED")
+    if not shared:
+        pytest.skip("HEADROOM_TEST_SHARED does not name the folder with the recorded exchanges")
+    with gzip.open(Path(shared) / "recorded" / "exchanges.jsonl.gz") as lines:
+        rows = [row for row in map(json.loads, lines) if row["api"] in get_args(Api)]
+    refusals = []
+    for now, row in enumerate(rows):
+        body, endpoint = json.loads(row["request"]), find_endpoint(row["path"])
+        if row["api"] == "bedrock_invoke" and "anthropic_version" not in body:
+            continue
+        try:
+            usage = provider.serve(
+                endpoint.api, body, now, model=endpoint.model or body.get("model") or endpoint.deployment
+            )
+        except Refused as refusal:
+            refusals.append((row["host"], "within `tool_result.content`" in str(refusal)))
+        else:
+            assert usage.plain_tokens >= 0
+    # OpenRouter takes a marker on a part of a tool message. LiteLLM, which the model follows, nests it.
+    assert refusals == [("openrouter.ai", True)]
+    assert 0 < provider.bill < provider.uncached

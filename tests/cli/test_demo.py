@@ -1,0 +1,134 @@
+"""The demo, run as a user runs it."""
+
+import re
+import signal
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from werkzeug import Request, Response
+
+from tests.support.servers import HOST, free_port, isolated_environment, serve_wsgi
+
+
+def start(*arguments, prelude="", **variables):
+    script = f"import sys; {prelude}\nfrom headroom_middleware._cli.main import main; sys.exit(main())"
+    return subprocess.Popen(
+        [sys.executable, "-c", script, *arguments],
+        env=isolated_environment(PYTHONUTF8="1", **variables),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+    )
+
+
+def run(*arguments, **options):
+    with start(*arguments, **options) as process:
+        output, errors = process.communicate()
+    return process.returncode, output, errors
+
+
+def figures(output, title):
+    """The numbers that follow a row's title."""
+    [row] = re.findall(rf"^{title}((?: +[-+$\d.,%]+)+)", output, re.MULTILINE)
+    return [float(re.sub("[$,%]", "", cell)) for cell in row.split()]
+
+
+@pytest.fixture(scope="module")
+def exports():
+    return []
+
+
+@pytest.fixture(scope="module")
+def output(exports):
+    """The FastAPI demo, exporting to a collector."""
+
+    @Request.application
+    def collector(request):
+        exports.append((request.path, request.get_data()))
+        return Response(content_type="application/x-protobuf")
+
+    with serve_wsgi(collector) as url:
+        status, output, errors = run(
+            "demo", OTEL_EXPORTER_OTLP_ENDPOINT=url, OTEL_EXPORTER_OTLP_PROTOCOL="http/protobuf"
+        )
+    assert (status, errors) == (0, "")
+    return output
+
+
+def test_it_fits_eighty_columns_and_calls_its_figures_modelled(output):
+    assert max(map(len, output.splitlines())) <= 80
+    assert "…" not in output
+    assert "modelled" in output
+
+
+@pytest.mark.parametrize("api", ["Messages", "Chat Completions", "Responses"])
+def test_agents_start_to_cache(output, api):
+    hits_without, hits_with, without, _, adaptive, _ = figures(output, f"Agent, {api}")
+    assert hits_without < 10 < 75 < hits_with
+    assert adaptive < without / 2
+
+
+@pytest.mark.parametrize("traffic", ["Clock in system prompt", "Questions on documents", "One-off summaries"])
+def test_fixed_placement_loses_where_adaptive_does_not(output, traffic):
+    _, _, without, fixed, adaptive, _ = figures(output, traffic)
+    assert fixed > 1.1 * without
+    assert adaptive < 1.05 * without
+
+
+def test_findings_and_the_cost_of_misses_are_listed(output):
+    assert figures(output, "volatile timestamp")[0] > 0
+    assert "absorbed" in output
+    for cause in ("drift", "expired", "provider"):
+        assert all(figure > 0 for figure in figures(output, cause))
+
+
+def test_each_request_is_exported_once(output, exports):
+    spans = [
+        span
+        for path, body in exports
+        if path == "/v1/traces"
+        for resource in ExportTraceServiceRequest.FromString(body).resource_spans
+        for scope in resource.scope_spans
+        if scope.scope.name.startswith("headroom")
+        for span in scope.spans
+    ]
+    assert f"Sending {len(spans)} " in output
+    assert "/v1/metrics" in dict(exports)
+
+
+def test_flask_gives_the_same_figures_and_proxies_are_ignored(output):
+    nobody = f"http://{HOST}:{free_port()}"
+    status, flask_output, errors = run("demo", "--wsgi", HTTP_PROXY=nobody, http_proxy=nobody, ALL_PROXY=nobody)
+    assert (status, errors) == (0, "")
+    assert "Flask" in flask_output
+    assert figures(flask_output, "All") == figures(output, "All")
+
+
+def test_version():
+    assert run("--version") == (0, f"headroom-middleware {version('headroom-middleware')}\n", "")
+
+
+@pytest.mark.parametrize("library", ["rich", "fastapi", "uvicorn"])
+def test_a_missing_library_names_the_extra(library):
+    status, _, errors = run("demo", prelude=f"sys.modules['{library}'] = None")
+    assert status == 2
+    assert "pip install '.[demo]'" in errors
+
+
+def test_ctrl_c_ends_it_quietly():
+    # A shell starts background jobs with SIGINT ignored, and children inherit that.
+    with start("demo", prelude="import signal; signal.signal(signal.SIGINT, signal.default_int_handler)") as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate()
+    assert (process.returncode, errors) == (130, "")
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    with start("demo") as process:
+        process.stdout.close()
+        assert process.stderr.read() == ""
+    assert process.returncode != 0

@@ -1,0 +1,116 @@
+"""Anthropic Messages."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from .._models import CacheRules, Model
+from .._prompt.model import Carrier, Json
+from .._prompt.splice import expect
+from .._response.usage import Usage, child, children
+from .base import Api, Level
+
+# A type that we do not know passes its marker on: a refusal costs more than a shorter prefix.
+_MARKABLE = frozenset(
+    {"image", "document", "search_result", "container_upload", "compaction", "tool_addition", "tool_removal"}
+)
+_MATCHED_FIELDS = ("thread", "resumption", "fallback_credit_token")
+_MATCHED_BETAS = ("message-threads-", "resumption-", "fallback-credit-")
+
+
+class AnthropicMessages(Api):
+    name = "anthropic_messages"
+    path_endings: ClassVar[tuple[str, ...]] = ("/v1/messages",)
+    system_field = "system"
+    schema_key = "input_schema"
+    top_level_marker = True
+    field_types: ClassVar = {**Api.field_types, "tool_choice": dict, "thinking": dict}
+    parameters: ClassVar[Mapping[str, Level]] = {
+        "speed": "system",
+        "tool_choice": "messages",
+        "thinking": "messages",
+        "output_config": "messages",
+        "output_format": "messages",
+        "context_management": "messages",
+    }
+    parameter_defaults: ClassVar = {
+        "speed": "standard",
+        "tool_choice": {"type": "auto"},
+        "thinking": {"type": "disabled"},
+        "output_config": {"effort": "high"},
+    }
+
+    def provider(self, model: Model, path: str, key_prefix: str) -> str:
+        return "anthropic"
+
+    def cache_rules(self, model: Model, provider: str, fields: Json) -> CacheRules:
+        # A gateway may translate this API for others. Gemini's host turns a marker into a billed cache object.
+        if model.vendor in ("openai", "google"):
+            return CacheRules("automatic", minimum=1024, rounding=128)
+        return model.claude_rules
+
+    def role(self, message: Json) -> str:
+        role = super().role(message)
+        if role != "system":
+            expect(message.get("content"), (str, list))
+        return role
+
+    def forces_tool(self, choice: Any) -> bool:
+        return bool(choice) and choice.get("type") in ("tool", "any")
+
+    def can_mark_tool(self, tool: Json) -> bool:
+        return True
+
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+        if "clear_at" in message:
+            return None
+        if isinstance(block, str):
+            return Carrier.STRING if has_text(block) else None
+        kind = block["type"]
+        if kind == "text":
+            markable = has_text(block["text"])
+        elif kind.endswith("tool_use"):
+            markable = "caller" not in block or child(block, "caller").get("type", "direct") == "direct"
+            if not markable:
+                unmarkable_calls.add(expect(block.get("id"), str))
+        elif kind.endswith("tool_result"):
+            markable = not unmarkable_calls or expect(block.get("tool_use_id"), str) not in unmarkable_calls
+        else:
+            markable = kind in _MARKABLE
+        return Carrier.BLOCK if markable else None
+
+    def follow_ups_must_match(self, fields: Json, headers: Mapping[str, str]) -> bool:
+        betas = f"{headers.get('anthropic-beta', '')} {fields.get('anthropic_beta', '')}"
+        return any(map(betas.__contains__, _MATCHED_BETAS)) or any(
+            fields.get(name) is not None for name in _MATCHED_FIELDS
+        )
+
+    def read_usage(self, document: Json, usage: Usage) -> None:
+        starting = document.get("type") == "message_start"
+        message = child(document, "message") if starting else document
+        counts = child(message, "usage")
+        by_lifetime = child(counts, "cache_creation")
+        usage.count(
+            uncached=counts.get("input_tokens"),
+            output=None if starting else counts.get("output_tokens"),  # a stream opens with a placeholder
+            read=counts.get("cache_read_input_tokens"),
+            write=counts.get("cache_creation_input_tokens"),
+            short_write=by_lifetime.get("ephemeral_5m_input_tokens"),
+            long_write=by_lifetime.get("ephemeral_1h_input_tokens"),
+        )
+        if usage.uncached is not None:
+            usage.input = usage.uncached + (usage.read or 0) + (usage.write or 0)
+        if any(child(counts, "server_tool_use").values()) or len(children(counts, "iterations")) > 1:
+            usage.several_passes = True
+        delta = child(document, "delta") or message
+        diagnostics = child(message, "diagnostics") or child(delta, "diagnostics")
+        usage.describe(
+            response_id=message.get("id"),
+            response_model=message.get("model"),
+            diagnostic=child(diagnostics, "cache_miss_reason").get("type"),
+        )
+        usage.finished(delta.get("stop_reason"))
+
+
+def has_text(text: str) -> bool:
+    """Claude refuses a marker on an empty text block, and a block of white space altogether."""
+    return bool(text) and not text.isspace()

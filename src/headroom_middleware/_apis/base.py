@@ -1,0 +1,103 @@
+"""What the core asks of a wire format."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from .._models import CacheRules, Model
+from .._prompt.model import LONG_TTL, SHORT_TTL, Carrier, Json
+from .._prompt.splice import expect
+from .._response.usage import Usage
+
+Level = Literal["tools", "system", "messages"]
+
+
+class Api(ABC):
+    name: ClassVar[str]
+    path_endings: ClassVar[tuple[str, ...]]
+    path_pattern: ClassVar[str | None] = None  # must match too; its group `model` names the model
+
+    # Where the parts are.
+    history_field: ClassVar[str] = "messages"
+    system_field: ClassVar[str | None] = None
+    system_roles: ClassVar[frozenset[str]] = frozenset()  # leading messages of these roles are the system prompt
+    history_may_be_text: ClassVar[bool] = False
+    schema_key: ClassVar[str]
+    text_type: ClassVar[str] = "text"
+    field_types: ClassVar[Mapping[str, type | tuple[type, ...]]] = {
+        "model": str,
+        "stream": bool,
+        "max_tokens": int,
+        "temperature": (int, float),
+        "metadata": dict,
+        "tool_choice": (str, dict),
+        "cache_control": dict,
+    }
+    parameters: ClassVar[Mapping[str, Level]]  # the settings in the prefix, and the first part that each invalidates
+    parameter_defaults: ClassVar[Mapping[str, Any]] = {}
+
+    # How it is marked.
+    marker_field: ClassVar[str] = "cache_control"
+    top_level_marker: ClassVar[bool] = False
+
+    # Which streamed events are worth parsing.
+    usage_hint: ClassVar[re.Pattern[bytes]] = re.compile(rb'"usage"(?!\s*:\s*null)')
+
+    def dialect(self, model: Model, provider: str) -> "Api":
+        """The variant of this format that the model's host speaks."""
+        return self
+
+    def carries(self, spans: Mapping[str, object]) -> bool:
+        """Whether a body with these top-level keys is in this format at all."""
+        return True
+
+    @abstractmethod
+    def provider(self, model: Model, path: str, key_prefix: str) -> str:
+        """The best guess at `gen_ai.provider.name`."""
+
+    @abstractmethod
+    def cache_rules(self, model: Model, provider: str, fields: Json) -> CacheRules: ...
+
+    def role(self, message: Json) -> str:
+        role: str = expect(message.get("role"), str)
+        return role
+
+    def tool_definition(self, tool: Json) -> Json:
+        """The object that holds the tool's name and schema."""
+        return tool
+
+    def is_strict(self, definition: Json) -> bool:
+        return definition.get("strict") is True
+
+    @abstractmethod
+    def forces_tool(self, choice: Any) -> bool: ...
+
+    def can_mark_tool(self, tool: Json) -> bool:
+        return False
+
+    @abstractmethod
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+        """How this block would take a marker. Sees a prompt's blocks in order, and may add to `unmarkable_calls`."""
+
+    def marker(self, ttl: int) -> bytes:
+        return b'{"type":"ephemeral","ttl":"1h"}' if ttl == LONG_TTL else b'{"type":"ephemeral"}'
+
+    def marker_ttl(self, marker: Any) -> int:
+        return LONG_TTL if expect(marker, dict).get("ttl") == "1h" else SHORT_TTL
+
+    def may_mark(self, model: Model, fields: Json) -> bool:
+        return True
+
+    def takes_cache_key(self, model: Model, provider: str, always: bool) -> bool:
+        return False
+
+    def has_server_history(self, fields: Json) -> bool:
+        return False
+
+    def follow_ups_must_match(self, fields: Json, headers: Mapping[str, str]) -> bool:
+        return False
+
+    @abstractmethod
+    def read_usage(self, document: Json, usage: Usage) -> None:
+        """Fold one response body or streamed event into `usage`."""

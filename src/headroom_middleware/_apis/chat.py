@@ -1,0 +1,111 @@
+"""OpenAI Chat Completions, and Claude behind it."""
+
+import re
+from collections.abc import Mapping
+from typing import ClassVar
+
+from .._models import Model
+from .._prompt.model import Carrier, Json
+from .._prompt.splice import expect
+from .._response.usage import Usage, child, children
+from .anthropic import AnthropicMessages, has_text
+from .base import Api, Level
+from .openai import OpenAIShaped, read_cache_details
+
+
+class ChatCompletions(OpenAIShaped):
+    name = "openai_chat"
+    path_endings = ("/chat/completions",)
+    parameters: ClassVar[Mapping[str, Level]] = {
+        "prompt_cache_key": "tools",
+        "functions": "tools",
+        "parallel_tool_calls": "tools",
+        "response_format": "tools",
+        "reasoning_effort": "tools",
+        "verbosity": "tools",
+        "tool_choice": "messages",
+    }
+    usage_hint = re.compile(rb'"(?:usage"(?!\s*:\s*null)|finish_reason": ?"|timings")')
+
+    def dialect(self, model: Model, provider: str) -> Api:
+        if model.vendor != "anthropic":
+            return self
+        return _CLAUDE_ON_OPENROUTER if provider == "openrouter" else _CLAUDE
+
+    def tool_definition(self, tool: Json) -> Json:
+        definition: Json = expect(tool.get("function", tool.get("custom", tool)), dict)
+        return definition
+
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+        return None if message["role"] in ("assistant", "function") else _on_part(block)
+
+    def read_usage(self, document: Json, usage: Usage) -> None:
+        timings = child(document, "timings")  # llama.cpp
+        reused, processed = timings.get("cache_n"), timings.get("prompt_n")
+        if type(reused) is int and type(processed) is int:
+            usage.count(input=reused + processed, read=reused, output=timings.get("predicted_n"))
+
+        counts = child(document, "usage") or child(child(document, "x_groq"), "usage")
+        usage.count(input=counts.get("prompt_tokens"), output=counts.get("completion_tokens"))
+        # Together, Mistral, DeepSeek and LiteLLM. OpenAI's own spelling comes last, and so wins.
+        for spelling in ("cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens"):
+            if spelling in counts:
+                usage.count(read=counts[spelling])
+        details = child(counts, "prompt_tokens_details")
+        by_lifetime = child(details, "cache_creation_token_details")  # LiteLLM
+        usage.count(
+            write=counts.get("cache_creation_input_tokens"),
+            short_write=by_lifetime.get("ephemeral_5m_input_tokens"),
+            long_write=by_lifetime.get("ephemeral_1h_input_tokens"),
+        )
+        read_cache_details(details, usage)
+        usage.describe(response_id=document.get("id"), response_model=document.get("model"))
+        usage.finished(*(choice.get("finish_reason") for choice in children(document, "choices")))
+
+
+class ClaudeOnChat(ChatCompletions):
+    """As LiteLLM translates it."""
+
+    marker_field = "cache_control"
+    top_level_marker = True
+    marker = Api.marker
+    marker_ttl = Api.marker_ttl
+    may_mark = Api.may_mark
+    follow_ups_must_match = AnthropicMessages.follow_ups_must_match
+    parameters: ClassVar[Mapping[str, Level]] = {
+        "functions": "tools",
+        "tool_choice": "messages",
+        "parallel_tool_calls": "messages",
+        "thinking": "messages",
+        "reasoning": "messages",
+        "reasoning_effort": "messages",
+        "response_format": "messages",
+    }
+
+    def can_mark_tool(self, tool: Json) -> bool:
+        return "function" in tool
+
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+        if message["role"] not in ("tool", "function"):
+            return _on_part(block)
+        # A marker on a part would land inside `tool_result.content`, which Claude refuses.
+        content = message["content"]
+        return Carrier.MESSAGE if block is content or block is content[-1] else None
+
+
+class ClaudeOnOpenRouter(ClaudeOnChat):
+    """OpenRouter's schema has markers on parts alone, in tool messages too."""
+
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+        return _on_part(block)
+
+
+def _on_part(block: Json | str) -> Carrier | None:
+    if isinstance(block, str):
+        return Carrier.STRING if has_text(block) else None
+    markable = has_text(block["text"]) if block["type"] == "text" else block["type"] in ("image_url", "file")
+    return Carrier.BLOCK if markable else None
+
+
+_CLAUDE = ClaudeOnChat()
+_CLAUDE_ON_OPENROUTER = ClaudeOnOpenRouter()

@@ -1,0 +1,77 @@
+"""OpenAI Responses."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from .._models import Model
+from .._prompt.model import Carrier, Json
+from .._prompt.splice import expect
+from .._response.usage import Usage, child, children
+from .base import Api, Level
+from .openai import OpenAIShaped, read_cache_details
+
+_HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "tool_search_call")
+
+
+class Responses(OpenAIShaped):
+    name = "openai_responses"
+    path_endings = ("/responses",)
+    history_field = "input"
+    system_field: ClassVar[str | None] = "instructions"
+    history_may_be_text = True
+    text_type = "input_text"
+    field_types: ClassVar = {**OpenAIShaped.field_types, "previous_response_id": str, "conversation": (str, dict)}
+    parameters: ClassVar[Mapping[str, Level]] = {
+        "prompt_cache_key": "tools",
+        "prompt": "tools",
+        "parallel_tool_calls": "tools",
+        "text": "tools",
+        "reasoning": "tools",
+        "tool_choice": "messages",
+    }
+
+    def dialect(self, model: Model, provider: str) -> Api:
+        return _LATE_INSTRUCTIONS if model.vendor == "openai" and model.version >= (6, 2) else self
+
+    def role(self, message: Json) -> str:
+        if "role" in message:
+            return super().role(message)
+        kind = expect(message.get("type", "item_reference"), str)
+        return "tool" if kind.endswith(("_output", "_response")) else "assistant"
+
+    def is_strict(self, definition: Json) -> bool:
+        # Unless told not to, this API turns a schema into a strict one.
+        return definition.get("strict") is not False
+
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+        if message.get("role") not in ("user", "system", "developer"):
+            return None
+        if isinstance(block, str):
+            return Carrier.STRING if block else None
+        return Carrier.BLOCK if block["type"] in ("input_text", "input_image", "input_file") else None
+
+    def has_server_history(self, fields: Json) -> bool:
+        return bool(fields.get("previous_response_id") or fields.get("conversation"))
+
+    def read_usage(self, document: Json, usage: Usage) -> None:
+        response = child(document, "response") or document
+        counts = child(response, "usage")
+        usage.count(input=counts.get("input_tokens"), output=counts.get("output_tokens"))
+        read_cache_details(child(counts, "input_tokens_details"), usage)
+        if any(item.get("type") in _HOSTED_CALLS for item in children(response, "output")):
+            usage.several_passes = True
+        diagnostics = child(response, "prompt_cache_diagnostics")
+        usage.describe(
+            response_id=response.get("id"),
+            response_model=response.get("model"),
+            diagnostic=diagnostics.get("reason") or diagnostics.get("type"),
+        )
+
+
+class LateInstructions(Responses):
+    """From GPT-6.2, `instructions` follow the input and so are no part of the prefix."""
+
+    system_field = None
+
+
+_LATE_INSTRUCTIONS = LateInstructions()

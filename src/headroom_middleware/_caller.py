@@ -1,0 +1,79 @@
+"""Who is calling: the credential, the upstream account whose cache it uses, and the conversation it names."""
+
+import re
+from hashlib import sha256
+from typing import NamedTuple
+
+from ._prompt.model import Json
+from ._response.usage import child
+from ._settings import Headers, Settings
+
+_PROVIDER_KEYS = ("sk-ant-", "sk-proj-", "sk-svcacct-", "sk-or-", "gsk_", "xai-", "AIza")
+_SIGNING_KEY = re.compile(r"Credential=([^/,]+)")
+_SESSION_HEADERS = (
+    "x-session-id",
+    "x-claude-code-session-id",
+    "x-litellm-session-id",
+    "session-id",
+    "session_id",
+    "thread-id",
+    "conversation_id",
+    "helicone-session-id",
+    "x-session-affinity",
+)
+_CLAUDE_CODE_SESSION = re.compile(r'_session_([\w-]{1,128})$|"session_id"\s*:\s*"([^"]{1,128})"')
+
+
+class Caller(NamedTuple):
+    id: bytes  # a digest of the credential
+    key_prefix: str  # which provider's key it is, if any's
+    account: str  # the same for all who share one upstream cache
+
+
+def identify(headers: Headers, settings: Settings) -> Caller:
+    secret = _credential(headers)
+    hashed = digest(secret)[:12]
+    prefix = next(filter(secret.startswith, _PROVIDER_KEYS), "")
+    scope = settings.cache_scope
+    if callable(scope) and (named := scope(headers)) is not None:
+        return Caller(hashed, prefix, f"named {named}")
+    own_account = scope == "credential" or (scope != "gateway" and prefix)
+    return Caller(hashed, prefix, hashed.hex() if own_account else "gateway")
+
+
+def _credential(headers: Headers) -> str:
+    authorization = headers.get("authorization", "")
+    if authorization.startswith("AWS4-") and (key := _SIGNING_KEY.search(authorization)):
+        return key[1]  # the rest changes with every request
+    if authorization[:7].lower() == "bearer ":
+        authorization = authorization[7:].strip()
+    return headers.get("x-api-key") or headers.get("api-key") or authorization or headers.get("x-goog-api-key", "")
+
+
+def session_id(headers: Headers, fields: Json) -> str | None:
+    metadata = child(fields, "metadata")
+    conversation = child(fields, "conversation").get("id") or fields.get("conversation")
+    for named in (
+        fields.get("session_id"),
+        *map(headers.get, _SESSION_HEADERS),
+        fields.get("litellm_session_id"),
+        metadata.get("session_id"),
+        conversation,
+    ):
+        if named and isinstance(named, str):
+            return named
+    for name, value in headers.items():
+        if name.endswith("-session-id") and name.startswith("x-") and "parent" not in name and value:
+            return value
+    user = metadata.get("user_id")
+    if isinstance(user, str) and (found := _CLAUDE_CODE_SESSION.search(user)):
+        return found[1] or found[2]
+    return headers.get("x-litellm-trace-id") or None
+
+
+def subagent_id(headers: Headers) -> str:
+    return headers.get("x-claude-code-agent-id") or headers.get("thread-id", "")
+
+
+def digest(*texts: str) -> bytes:
+    return sha256("\0".join(texts).encode(errors="replace")).digest()

@@ -1,0 +1,1 @@
+"""Reading a response as it passes."""

@@ -1,0 +1,56 @@
+"""Token counts as a provider reports them."""
+
+from typing import Any
+
+from msgspec import Struct
+
+_MAX_COUNT = 2**53
+_MAX_LABEL = 256
+
+
+class Usage(Struct, gc=False):
+    """None means not reported, which is not zero."""
+
+    input: int | None = None  # cache reads and writes included
+    uncached: int | None = None  # where the provider reports this instead of the total
+    output: int | None = None
+    read: int | None = None
+    write: int | None = None
+    short_write: int | None = None
+    long_write: int | None = None
+    several_passes: bool = False  # server-side tools ran, so the counts exceed the prompt that was sent
+    response_id: str | None = None
+    response_model: str | None = None
+    finish_reasons: list[str] | None = None
+    diagnostic: str | None = None
+
+    @property
+    def inconsistent(self) -> bool:
+        cached, by_lifetime = (self.read or 0) + (self.write or 0), (self.short_write or 0) + (self.long_write or 0)
+        return (self.input is not None and cached > self.input) or (self.write is not None and by_lifetime > self.write)
+
+    def count(self, **reported: Any) -> None:
+        """Later counts replace earlier ones; a null or a nonsense value replaces nothing."""
+        for name, value in reported.items():
+            if type(value) is int and 0 <= value < _MAX_COUNT:
+                setattr(self, name, value)
+
+    def describe(self, **reported: Any) -> None:
+        for name, value in reported.items():
+            if value and type(value) is str:
+                setattr(self, name, value[:_MAX_LABEL])
+
+    def finished(self, *reasons: Any) -> None:
+        if named := [reason[:_MAX_LABEL] for reason in reasons if type(reason) is str]:
+            self.finish_reasons = named
+
+
+def child(parent: dict[str, Any], key: str) -> dict[str, Any]:
+    """The object under `key`, or an empty one: providers send null and worse."""
+    value = parent.get(key)
+    return value if type(value) is dict else {}
+
+
+def children(parent: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    value = parent.get(key)
+    return [item for item in value if type(item) is dict] if type(value) is list else []

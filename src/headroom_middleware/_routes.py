@@ -1,0 +1,68 @@
+"""Which paths carry model calls."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from ._apis import APIS
+from ._apis.base import Api
+
+_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Treat POSTs whose path ends with `pattern`, a regular expression, as calls to `api`.
+
+    A group named `model` gives the model. `provider` says where the gateway sends these calls.
+    """
+
+    pattern: str
+    api: str
+    provider: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.api not in APIS:
+            raise ValueError(f"routes: api must be one of {', '.join(APIS)}, not {self.api!r}")
+        if not isinstance(self.provider, str | None):
+            raise ValueError(f"routes: provider must be a string, not {self.provider!r}")
+        try:
+            _ending(self.pattern)
+        except (re.error, TypeError) as error:
+            raise ValueError(f"routes: pattern {self.pattern!r} is not a regular expression: {error}") from None
+
+
+class Match(NamedTuple):
+    api: Api
+    path: str
+    provider: str | None
+    model: str | None  # for a body that names none
+
+
+class Router:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self._custom = [(_ending(route.pattern), APIS[route.api], route.provider) for route in routes]
+        self._built_in = [(api, _ending(api.path_pattern or "")) for api in APIS.values()]
+        self._endings = tuple(ending for api in APIS.values() for ending in api.path_endings)
+
+    def match(self, path: str) -> Match | None:
+        for pattern, api, provider in self._custom:
+            if found := pattern.search(path):
+                return Match(api, path, provider, found.groupdict().get("model") or self._model(api, path))
+        path = path.removesuffix("/")
+        if path.endswith(self._endings):
+            for api, pattern in self._built_in:
+                if path.endswith(api.path_endings) and (not api.path_pattern or pattern.search(path)):
+                    return Match(api, path, None, self._model(api, path))
+        return None
+
+    @staticmethod
+    def _model(api: Api, path: str) -> str | None:
+        found = re.search(api.path_pattern, path) if api.path_pattern else _DEPLOYMENT.search(path)
+        return unquote(found[1]) if found else None
+
+
+def _ending(pattern: str) -> re.Pattern[str]:
+    return re.compile("(?:" + pattern + r")/?\Z")

@@ -1,0 +1,126 @@
+"""The keyword arguments of both middlewares, checked at start-up."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal, TypedDict
+
+import msgspec
+from msgspec import Meta
+
+from ._routes import Route
+from ._telemetry import SCOPE, MeterProvider, TracerProvider
+
+Headers = Mapping[str, str]
+Mode = Literal["active", "observe"]
+SchemaOrder = Literal["all", "keep_properties", "off"]
+Placement = Literal["adaptive", "fixed", "off"]
+MaxTtl = Literal["5m", "1h"]
+CacheKey = Literal["auto", "always", "off"]
+AuthMode = Literal["payg", "oauth", "subscription"]
+CacheScope = Literal["gateway", "credential"]
+
+_PREFIX = "HEADROOM_MIDDLEWARE_"
+
+
+class Options(TypedDict, total=False):
+    mode: Mode
+    sort_tools: bool
+    sort_schemas: SchemaOrder
+    placement: Placement
+    stable_history: int
+    max_ttl: MaxTtl
+    respell_strings: bool
+    cache_key: CacheKey
+    retry_refused: bool
+    auth_mode: AuthMode | Callable[[Headers], str | None] | None
+    cache_scope: CacheScope | Callable[[Headers], str | None] | None
+    routes: Sequence[Route]
+    model_aliases: Mapping[str, str] | None
+    holdout: float
+    store: str | None
+    store_timeout: float
+    max_body_bytes: int
+    tracer_provider: TracerProvider | None
+    meter_provider: MeterProvider | None
+    clock: Callable[[], float]
+
+
+def _plain(default: Any, kind: Any, expected: str, *, or_callable: bool = False) -> Any:
+    """A setting that the environment can give too."""
+    return field(default=default, metadata={"kind": kind, "expected": expected, "or_callable": or_callable})
+
+
+def _choice(default: str | None, kind: Any, *, or_callable: bool = False) -> Any:
+    expected = "one of " + ", ".join(map(repr, kind.__args__)) + (", or a callable" if or_callable else "")
+    return _plain(default, kind | None if default is None else kind, expected, or_callable=or_callable)
+
+
+@dataclass(frozen=True, slots=True, repr=False)  # no repr: the store's URL may hold a password
+class Settings:
+    mode: Mode = _choice("active", Mode)
+    sort_tools: bool = _plain(True, bool, "true or false")
+    sort_schemas: SchemaOrder = _choice("all", SchemaOrder)
+    placement: Placement = _choice("adaptive", Placement)
+    stable_history: int = _plain(2, Annotated[int, Meta(ge=0)], "a whole number, 0 or more")
+    max_ttl: MaxTtl = _choice("1h", MaxTtl)
+    respell_strings: bool = _plain(True, bool, "true or false")
+    cache_key: CacheKey = _choice("auto", CacheKey)
+    retry_refused: bool = _plain(True, bool, "true or false")
+    auth_mode: AuthMode | Callable[[Headers], str | None] | None = _choice(None, AuthMode, or_callable=True)
+    cache_scope: CacheScope | Callable[[Headers], str | None] | None = _choice(None, CacheScope, or_callable=True)
+    routes: Sequence[Route] = ()
+    model_aliases: Mapping[str, str] | None = _plain(None, dict[str, str] | None, "a mapping of names to names")
+    holdout: float = _plain(0.0, Annotated[float, Meta(ge=0, le=1)], "a share from 0 to 1")
+    store: str | None = _plain(None, Annotated[str, Meta(pattern="^rediss?://")] | None, "a redis:// or rediss:// URL")
+    store_timeout: float = _plain(0.025, Annotated[float, Meta(gt=0, le=60)], "seconds, above 0 and at most 60")
+    max_body_bytes: int = _plain(64 * 2**20, Annotated[int, Meta(gt=0)], "a whole number of bytes, above 0")
+    tracer_provider: TracerProvider | None = None
+    meter_provider: MeterProvider | None = None
+    clock: Callable[[], float] = time.time
+
+
+def load_settings(options: Mapping[str, Any]) -> Settings:
+    """An argument beats the environment, which beats the default."""
+    try:
+        return _load(dict(options))
+    except (TypeError, ValueError) as error:
+        # Starlette builds its middleware during lifespan start-up, whose errors uvicorn hides by default.
+        logging.getLogger(SCOPE).error("%s", error)
+        raise
+
+
+def _load(values: dict[str, Any]) -> Settings:
+    known = {setting.name: setting.metadata for setting in fields(Settings)}
+    for name in values.keys() - known.keys():
+        raise TypeError(f"{name} is not a setting; the settings are {', '.join(known)}")
+    for name, rule in known.items():
+        variable = _PREFIX + name.upper()
+        if rule and name in values:
+            values[name] = _convert(name, values[name], rule, from_text=False)
+        elif rule and (text := os.environ.get(variable, "").strip()):
+            values[name] = _convert(f"{name} ({variable})", text, rule, from_text=True)
+
+    routes = values.get("routes") or ()
+    if not isinstance(routes, Sequence) or not all(isinstance(route, Route) for route in routes):
+        raise ValueError("routes must be a list of Route")
+    for name, method in (("clock", "__call__"), ("tracer_provider", "get_tracer"), ("meter_provider", "get_meter")):
+        if values.get(name) is None:
+            values.pop(name, None)
+        elif not hasattr(values[name], method):
+            raise ValueError(f"{name} must have a {method} method, which {type(values[name]).__name__} lacks")
+    return Settings(**{**values, "routes": tuple(routes)})
+
+
+def _convert(label: str, value: Any, rule: Mapping[str, Any], *, from_text: bool) -> Any:
+    if rule["or_callable"] and callable(value):
+        return value
+    try:
+        if from_text and value.startswith("{"):
+            return msgspec.json.decode(value, type=rule["kind"])
+        return msgspec.convert(value, rule["kind"], strict=not from_text)
+    except msgspec.MsgspecError:
+        given = "" if label.partition(" ")[0] == "store" else f", not {value!r}"
+        raise ValueError(f"{label} must be {rule['expected']}{given}") from None

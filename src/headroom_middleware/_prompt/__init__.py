@@ -1,0 +1,1 @@
+"""A request body as the provider's cache sees it, whatever its wire format."""

@@ -1,0 +1,88 @@
+"""Find where JSON values lie in a body, and edit it in place so that every other byte stays as sent."""
+
+import re
+from typing import Any
+
+import msgspec
+import regex
+
+Span = tuple[int, int]
+Edit = tuple[int, int, bytes]  # replace body[start:end] with these bytes
+
+_split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_before_member = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
+_before_element = re.compile(rb"\s*[\[,]\s*").match
+_object_end = re.compile(rb"\s*(?:{\s*)?}\s*").fullmatch
+_LONE_SURROGATE = regex.compile(
+    rb"(?:\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)(*SKIP)(*FAIL)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
+)
+
+parse = msgspec.json.Decoder().decode
+
+
+class UnreadableError(Exception):
+    """The body is not one that we are sure of. The argument is the skip reason."""
+
+
+def expect(value: Any, kinds: type | tuple[type, ...]) -> Any:
+    if not isinstance(value, kinds):
+        raise UnreadableError("wrong_shape")
+    return value
+
+
+def members(data: bytes, span: Span) -> dict[str, Span]:
+    """Where each value of the object at `span` lies."""
+    at, end = span
+    found = {}
+    for key, raw in _split_object(memoryview(data)[at:end]).items():
+        name = _before_member(data, at)
+        if name is None or not data.startswith(raw, start := name.end()):
+            raise UnreadableError("duplicate_keys")
+        at = start + len(raw)
+        found[key] = start, at
+    if not _object_end(data, at, end):
+        raise UnreadableError("duplicate_keys")
+    return found
+
+
+def elements(data: bytes, span: Span, after: int | None = None) -> list[Span]:
+    """Where each element of the array at `span` lies; with `after`, only those past the element that ends there."""
+    at, end = span
+    view = memoryview(data)
+    if after is None:
+        raws = _split_array(view[at:end])
+    else:
+        at, raws = after, _split_array(b"[0" + view[after:end])[1:]
+    found = []
+    for raw in raws:
+        gap = _before_element(data, at)
+        assert gap is not None
+        start = gap.end()
+        at = start + len(raw)
+        found.append((start, at))
+    return found
+
+
+def set_member(data: bytes, span: Span, key: str, value: bytes, known: dict[str, Span] | None = None) -> Edit:
+    """Give the non-empty object at `span` a member, in place of the null that some clients send."""
+    present = (known or members(data, span)).get(key)
+    if present:
+        return *present, value
+    brace = data.rindex(b"}", *span)
+    return brace, brace, b',"%b":%b' % (key.encode(), value)
+
+
+def apply(data: bytes, edits: list[Edit]) -> bytes:
+    view, at = memoryview(data), 0
+    pieces: list[bytes | memoryview] = []
+    for start, end, replacement in sorted(edits):
+        pieces += view[at:start], replacement
+        at = end
+    pieces.append(view[at:])
+    return b"".join(pieces)
+
+
+def mask_lone_surrogates(data: bytes) -> bytes:
+    """A copy that parses, with every offset unchanged. JavaScript clients send these when they cut an emoji in two."""
+    return _LONE_SURROGATE.sub(rb"\\ufffd", data)

@@ -1,0 +1,1 @@
+"""The edits that make equal prompts equal bytes."""

@@ -1,0 +1,101 @@
+"""Compare what the provider read with what it could have read, and say why they differ."""
+
+from typing import NamedTuple
+
+from .._response.usage import Usage
+from .._result import Drift
+from .drift import DriftWatch
+from .reuse import Reuse
+
+_TRAILING_TOKENS = 32  # providers add a few after the last block, and never cache them
+
+
+class Diagnosis(NamedTuple):
+    outcome: str
+    cause: str | None = None
+    tokens_lost: int | None = None
+    advice: str | None = None
+    unmarked_by: str | None = None
+    idle: float | None = None
+
+
+_UNKNOWN = Diagnosis("unknown")
+_HIT = Diagnosis("hit", tokens_lost=0)
+
+_DRIFT_ADVICE = {
+    "model_switch": "Keep a conversation on one model: each has its own cache.",
+    "tool_added": "Send the same tools on every turn, or add late ones with defer_loading ({path} is new).",
+    "tool_removed": "Send the same tools on every turn, and restrict them with tool_choice ({path} is gone).",
+    "tool_edited": "Keep each tool's description and schema fixed during a conversation ({path} changed).",
+    "tools_reordered": "Send tools in a fixed order, or let the middleware sort them.",
+    "schema_reordered": "Write each tool's schema with its keys in a fixed order.",
+    "system_edited": "Keep the system prompt fixed, and move what changes at {path} into the latest user message.",
+    "parameter_changed": "Keep {path} the same on every turn of a conversation.",
+    "history_edited": "Append to the history instead of rewriting {path}.",
+    "history_trimmed": "Trim the history rarely and in large steps, since each trim rewrites all that follows.",
+}
+_UNMARKED_ADVICE = {
+    "observe": "This request was only observed: see headroom.skip.reason, or have the client set markers.",
+    "client": "Have the client mark the end of the shared prefix, or send no markers and leave them to the middleware.",
+    "middleware": "The middleware did not mark this prefix: see headroom.markers.reasons and the placement setting.",
+    "lookback": "Add a marker within 20 blocks of the last cached one, as adaptive placement does.",
+}
+
+
+def diagnose(
+    usage: Usage, reuse: Reuse, watch: DriftWatch, markers: dict[int, int], chooser: str, in_flight: int
+) -> Diagnosis:
+    """`in_flight` is the deepest position that an unanswered request was writing when this one left."""
+    if usage.input is None or usage.read is None or usage.inconsistent:
+        return _UNKNOWN
+    rules, read = reuse.chain.prompt.rules, usage.read
+    drift = watch.drift if watch.drift and not watch.drift.absorbed else None
+
+    position = max(reuse.seen, in_flight)
+    reusable, exact = reuse.tokens(position, usage)
+    # A share worked out from sizes is rough. If an entry should be there, any read near it was of that entry.
+    margin = 0.99 if exact else 0.5 if position == reuse.live else 0.85
+    if drift and watch.previous:
+        before = watch.previous.tokens
+        reusable, margin = max(reusable, before or usage.input), 0.99 if before else 0.85
+    reusable = min(reusable, usage.input)
+    if read and (reusable < rules.minimum or read >= reusable * margin - rules.rounding - _TRAILING_TOKENS):
+        return _HIT
+
+    outcome = "partial" if read else "miss"
+    lost = reusable - read if reusable >= rules.minimum else 0
+    if usage.input < rules.minimum and not usage.write:
+        advice = f"Nothing to do: this model caches prompts from {rules.minimum} tokens."
+        return Diagnosis(outcome, "below_minimum", 0, advice)
+    if drift:
+        return Diagnosis(outcome, "drift", lost, drift_advice(drift))
+    if lost and in_flight > reuse.live:
+        advice = "Wait for the first response to begin before sending others with the same prefix."
+        return Diagnosis(outcome, "concurrent", lost, advice)
+    if lost <= rules.rounding:
+        return Diagnosis(outcome, "first_seen", 0, "Nothing to do: no earlier request left a prefix to reuse.")
+
+    # An entry that holds nearly all of what is shared is the one that should have been read.
+    entries = [at for at, link in reuse.links.items() if link.lifetime and reuse.tokens(at, usage)[0] >= 0.9 * reusable]
+    entry = max(entries, default=None)
+    if entry is None or not reuse.reaches(entry, markers):
+        if entry is None:
+            whose = reuse.links[reuse.seen].unmarked_by or chooser
+        else:
+            whose = "lookback" if rules.style == "markers" and max(markers, default=-1) > entry else chooser
+        return Diagnosis(outcome, "not_marked", lost, _UNMARKED_ADVICE.get(whose), unmarked_by=whose)
+    if entry > reuse.live:
+        lapsed = [
+            link for at, link in reuse.links.items() if at <= entry and link.lifetime and not link.is_live(reuse.now)
+        ]
+        idle, lifetime = min((reuse.now - link.cached, link.lifetime) for link in lapsed)
+        advice = f"The prefix was idle for {idle:.0f} s and is kept for {lifetime} s: use a longer lifetime if it pays."
+        return Diagnosis(outcome, "expired", lost, advice, idle=idle)
+    advice = "Send a conversation to one deployment, by its affinity key; failing that, the provider evicted it."
+    return Diagnosis(outcome, "provider", lost, advice)
+
+
+def drift_advice(drift: Drift) -> str:
+    if drift.volatile_kind:
+        return f"Move the {drift.volatile_kind} on line {drift.line} of {drift.path} into the latest user message."
+    return _DRIFT_ADVICE[drift.cause].format(path=drift.path)

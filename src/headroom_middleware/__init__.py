@@ -1,0 +1,9 @@
+"""Make an LLM gateway's prompts cache, and explain every miss in OpenTelemetry."""
+
+from ._asgi import HeadroomMiddleware
+from ._result import Result
+from ._routes import Route
+from ._telemetry.setup import configure_opentelemetry
+from ._wsgi import HeadroomWSGIMiddleware
+
+__all__ = ["HeadroomMiddleware", "HeadroomWSGIMiddleware", "Result", "Route", "configure_opentelemetry"]

@@ -1,0 +1,229 @@
+"""The ASGI shell. It moves bytes and decides nothing."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from typing import Any, Unpack
+
+from asgiref.sync import sync_to_async
+
+from ._exchange import ACTIVE_KEY, RESULT_KEY, Exchange
+from ._pipeline import Pipeline
+from ._response.refusal import HeldAnswer
+from ._routes import Match
+from ._settings import Options
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Any, Any, Any], Awaitable[None]]  # loose, since each framework types a scope its own way
+
+_OFF_LOOP_BYTES = 2 * 2**20  # a larger body is worked on in a thread
+_FRAMING_HEADERS = (b"content-length", b"transfer-encoding")
+
+
+class HeadroomMiddleware:
+    """Make an ASGI gateway's prompts cache, and explain each miss. docs/settings.md describes the options."""
+
+    def __init__(self, app: App, **options: Unpack[Options]) -> None:
+        self.app = app
+        self._pipeline = Pipeline(options)
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "http" and scope.get("method") == "POST" and ACTIVE_KEY not in scope:
+            path, root = scope.get("path", ""), scope.get("root_path")
+            # Servers differ on whether the path includes the root.
+            if route := self._pipeline.match(root + path if root and not path.startswith(root) else path):
+                return await self._exchange(route, scope, receive, send)
+        return await self.app(scope, receive, send)
+
+    async def _exchange(self, route: Match, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = scope["headers"] = _reusable(scope.get("headers", ()))
+        exchange = Exchange(self._pipeline, route, _decode(headers))
+        scope[RESULT_KEY], scope[ACTIVE_KEY] = exchange.result, True
+        span = token = None
+        try:
+            received = await _receive_body(exchange, receive)
+            edited = await self._rewrite(exchange, received) if exchange.result.skip_reason is None else None
+            if span := exchange.start_span():
+                token = span.attach()
+            if edited:
+                responder = _Responder(exchange, send, scope, _with_length(scope, len(edited[0]["body"])), received)
+                await responder.call(self.app, _replay(edited, receive))
+                if not responder.refused:
+                    return
+            await _Responder(exchange, send, scope, scope, None).call(self.app, _replay(received, receive))
+        except BaseException as error:
+            exchange.finish(error)
+            raise
+        finally:
+            exchange.finish()
+            scope.pop(ACTIVE_KEY, None)
+            if span:
+                span.detach(token)
+
+    async def _rewrite(self, exchange: Exchange, received: deque[Message]) -> deque[Message] | None:
+        large = sum(len(message.get("body", b"")) for message in received) > _OFF_LOOP_BYTES
+        keys = await _off_loop(exchange, _read, exchange, received) if large else _read(exchange, received)
+        fetched = None
+        if keys and (store := self._pipeline.store):
+            try:
+                fetched = await store.fetch_async(keys)
+            except Exception as error:
+                exchange.failed("store", error)
+        body = await _off_loop(exchange, exchange.rewrite, fetched) if large else exchange.rewrite(fetched)
+        return None if body is None else deque([{**received[0], "body": body}])
+
+
+async def _off_loop(exchange: Exchange, step: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return await sync_to_async(step, thread_sensitive=False)(*arguments)
+    except Exception as error:  # no thread to be had, or an event loop that is not asyncio's
+        exchange.failed("read", error)
+        exchange.skip("error")
+        return None
+
+
+def _read(exchange: Exchange, received: deque[Message]) -> list[bytes] | None:
+    """Leaves one message with the whole body in `received`, so that the body is held once."""
+    whole = {**received[-1], "body": b"".join([message.get("body", b"") for message in received]), "more_body": False}
+    received.clear()
+    received.append(whole)
+    return exchange.read(whole["body"])
+
+
+async def _receive_body(exchange: Exchange, receive: Receive) -> deque[Message]:
+    received: deque[Message] = deque()
+    while exchange.result.skip_reason is None:
+        message = await receive()
+        if message["type"] != "http.request":
+            exchange.skip("incomplete_body")
+        elif not message.get("more_body"):
+            exchange.hold(len(message.get("body", b"")))
+            received.append(message)
+            break
+        elif not message.get("body"):
+            continue
+        else:
+            exchange.hold(len(message["body"]))
+        received.append(message)
+    return received
+
+
+def _replay(messages: deque[Message], receive: Receive) -> Receive:
+    async def replay() -> Message:
+        return messages.popleft() if messages else await receive()
+
+    return replay
+
+
+def _reusable(headers: Iterable[Any]) -> Any:
+    return headers if isinstance(headers, list | tuple) else list(headers)
+
+
+def _decode(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    decoded: dict[str, str] = {}
+    for raw_name, raw_value in headers:
+        name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
+        decoded[name] = f"{decoded[name]},{value}" if name in decoded else value
+    return decoded
+
+
+def _with_length(scope: Scope, length: int) -> Scope:
+    """A copy for the edited request. The original stays untouched, in case that has to be sent after all."""
+    headers = [header for header in scope["headers"] if header[0].lower() not in _FRAMING_HEADERS]
+    copy = {**scope, "headers": [*headers, (b"content-length", b"%d" % length)]}
+    if "state" in scope:
+        copy["state"] = dict(scope["state"])
+    return copy
+
+
+class _Responder:
+    """One call of the gateway. `original` is the request to send instead, should this one be refused."""
+
+    def __init__(
+        self, exchange: Exchange, send: Send, outer: Scope, scope: Scope, original: deque[Message] | None
+    ) -> None:
+        self._exchange, self._send, self._outer, self._scope, self._original = exchange, send, outer, scope, original
+        self.refused = False
+        self._flowing = False
+        self._trailers = False
+        self._answer: HeldAnswer | None = None
+        self._held: list[Message] = []
+
+    async def call(self, app: App, receive: Receive) -> None:
+        try:
+            await app(self._scope, receive, self.send)
+        except Exception:
+            if self._answer:  # the gateway's error propagates, after the answer that it gave
+                await self._release()
+            raise
+        else:
+            if self._answer:
+                await self._judge(self._answer)
+        finally:
+            if not self.refused:
+                self._share_scope()
+
+    async def send(self, message: Message) -> None:
+        if not self._flowing:
+            return await self._open(message)
+        exchange, kind = self._exchange, message["type"]
+        if kind == "http.response.body":
+            try:
+                exchange.feed(message.get("body", b""))
+            except Exception as error:
+                exchange.tap_failed(error)
+            await self._send(message)
+            if not message.get("more_body") and not self._trailers:
+                exchange.finish()
+        else:
+            await self._send(message)
+            if kind == "http.response.pathsend" or (
+                kind == "http.response.trailers" and not message.get("more_trailers")
+            ):
+                exchange.finish()
+        return None
+
+    async def _open(self, message: Message) -> None:
+        if self.refused:
+            return
+        if answer := self._answer:
+            self._held.append(message)
+            if answer.add(message.get("body", b"")) or not message.get("more_body"):
+                await self._judge(answer)
+        elif message["type"] != "http.response.start":
+            await self._send(message)
+        else:
+            if "headers" in message:
+                message["headers"] = _reusable(message["headers"])
+            headers = _decode(message.get("headers", ()))
+            status, encoding = message["status"], headers.get("content-encoding", "")
+            if self._original and self._exchange.suspects(status):
+                self._answer, self._held = HeldAnswer(status, bool(encoding)), [message]
+                return
+            if self._original:
+                self._original.clear()
+            self._share_scope()
+            self._flowing, self._trailers = True, bool(message.get("trailers"))
+            self._exchange.respond(status, headers.get("content-type", ""), encoding)
+            await self._send(message)
+
+    async def _judge(self, answer: HeldAnswer) -> None:
+        if self._exchange.should_retry(answer):
+            self.refused, self._answer, self._held = True, None, []
+        else:
+            await self._release()
+
+    async def _release(self) -> None:
+        held, self._held, self._answer, self._original = self._held, [], None, None
+        for message in held:
+            await self.send(message)
+
+    def _share_scope(self) -> None:
+        """Outer layers read what inner ones add, such as the route, and would miss it on our copy."""
+        if self._scope is not self._outer:
+            for key in self._scope.keys() - self._outer.keys():
+                self._outer[key] = self._scope[key]
+            if "state" in self._scope:
+                self._outer["state"].update(self._scope["state"])

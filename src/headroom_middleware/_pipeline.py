@@ -1,0 +1,44 @@
+"""What the requests of one middleware share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ._analysis import State
+from ._prices import Prices
+from ._prompt.reader import PromptReader
+from ._routes import Router
+from ._settings import load_settings
+from ._telemetry.instruments import Instruments
+from ._telemetry.logs import Log
+from ._telemetry.spans import Spans
+
+if TYPE_CHECKING:
+    from ._stores.redis import RedisStore
+
+
+class Pipeline:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.settings = settings = load_settings(options)
+        self.match = Router(settings.routes).match
+        self.reader = PromptReader(settings)
+        self.state = State()
+        self.prices = Prices()
+        self.spans = Spans(settings.tracer_provider)
+        self.instruments = Instruments(settings.meter_provider)
+        self.log = Log()
+        self.store = self._open_store(settings.store) if settings.store else None
+
+    def _open_store(self, url: str) -> RedisStore:
+        try:
+            from ._stores.redis import RedisStore
+        except ModuleNotFoundError as error:
+            raise ValueError("store needs the Redis client: install the extra, headroom-middleware[redis]") from error
+        return RedisStore(url, self.settings.store_timeout, lambda error: self.report("store", error))
+
+    def report(self, stage: str, error: BaseException) -> None:
+        with suppress(Exception):  # if telemetry itself is at fault, there is nowhere left to say so
+            self.log.error(stage, error)
+            self.instruments.error(stage)

@@ -1,0 +1,89 @@
+"""Metrics. Every label takes its values from a small set."""
+
+from opentelemetry import metrics
+from opentelemetry.metrics import MeterProvider
+
+from .._version import VERSION
+from . import SCOPE
+from .attributes import MAX_VALUE_LENGTH, Attributes
+from .report import Report
+
+MAX_MODEL_LABELS = 40  # with a price, and as many again without, so that invented names cannot crowd out real ones
+_OTHER = "other"
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0)
+
+
+class Instruments:
+    def __init__(self, provider: MeterProvider | None) -> None:
+        meter = metrics.get_meter(SCOPE, VERSION, provider)
+        counter = meter.create_counter
+        self._requests = counter("headroom.requests", "{request}", "Requests, by cache outcome and miss cause")
+        self._tokens = counter("headroom.tokens", "{token}", "Tokens, by kind; the kinds do not overlap")
+        self._tokens_lost = counter("headroom.tokens.lost", "{token}", "Tokens that could have been read from cache")
+        self._cost = counter("headroom.cost", "{USD}", "Cost at list prices")
+        self._cost_lost = counter("headroom.cost.lost", "{USD}", "What the lost tokens cost over reading them")
+        self._saving = meter.create_up_down_counter("headroom.saving", "{USD}", "Net saving against no caching")
+        self._edits = counter("headroom.edits", "{request}", "Requests edited, by edit")
+        self._skips = counter("headroom.skips", "{request}", "Requests passed on unchanged, by reason")
+        self._retries = counter("headroom.retries", "{request}", "Requests sent again unedited, by the edit refused")
+        self._errors = counter("headroom.errors", "{error}", "The middleware's own errors, by stage")
+        self._drift = counter("headroom.prefix_drift.detected", "{request}", "Requests whose prefix drifted")
+        self._volatile = counter("headroom.volatile.detected", "{finding}", "Volatile values in system prompts")
+        self._duration = meter.create_histogram(
+            "headroom.duration", "s", "Time spent in the middleware", explicit_bucket_boundaries_advisory=_SECONDS
+        )
+        self._models: tuple[set[str], set[str]] = set(), set()
+
+    def error(self, stage: str) -> None:
+        self._errors.add(1, {"headroom.error.stage": stage})
+
+    def record(self, report: Report) -> None:
+        result, labels = report.result, self._labels(report)
+        cause = {"headroom.cache.miss_cause": result.miss_cause} if result.miss_cause else {}
+        self._requests.add(1, {**labels, "headroom.cache.outcome": result.outcome, **cause})
+        self._duration.record(report.own_time, {"headroom.api": report.route.api.name})
+        for edit in result.edits:
+            self._edits.add(1, {**labels, "headroom.edit": edit})
+        for edit in report.refused:
+            self._retries.add(1, {**labels, "headroom.edit": edit})
+        if result.skip_reason:
+            self._skips.add(1, {**labels, "headroom.skip.reason": result.skip_reason})
+        if not report.accepted:
+            return
+
+        if drift := result.drift:
+            kind: Attributes = {"headroom.drift.subsystem": drift.subsystem, "headroom.drift.absorbed": drift.absorbed}
+            self._drift.add(1, {**labels, **kind})
+        for found in result.findings:
+            self._volatile.add(1, {**labels, "headroom.volatile.kind": found.kind})
+        if (usage := report.usage) and not usage.inconsistent:
+            uncached = usage.input and usage.input - (usage.read or 0) - (usage.write or 0)
+            counts = ("uncached", uncached), ("cache_read", usage.read), ("cache_write", usage.write)
+            for name, count in (*counts, ("output", usage.output)):
+                if count:
+                    self._tokens.add(count, {**labels, "headroom.token.kind": name})
+        if result.tokens_lost:
+            self._tokens_lost.add(result.tokens_lost, labels | cause)
+        if result.cost_lost:
+            self._cost_lost.add(result.cost_lost, labels | cause)
+        if result.cost is not None:
+            self._cost.add(result.cost, labels)
+        if result.saving is not None:
+            self._saving.add(result.saving, labels)
+
+    def _labels(self, report: Report) -> Attributes:
+        analysis = report.analysis
+        if analysis is None:
+            return {"gen_ai.provider.name": report.route.provider or _OTHER, "gen_ai.request.model": _OTHER}
+        model = analysis.prompt.requested_model[:MAX_VALUE_LENGTH]
+        unpriced, priced = self._models
+        if model not in priced and model not in unpriced:
+            admitted = unpriced if report.result.cost is None else priced
+            if report.accepted and len(admitted) < MAX_MODEL_LABELS:
+                admitted.add(model)
+            else:
+                model = _OTHER
+        labels = {"gen_ai.provider.name": analysis.prompt.provider, "gen_ai.request.model": model}
+        if analysis.arm:
+            labels["headroom.holdout.arm"] = analysis.arm
+        return labels

@@ -1,0 +1,73 @@
+"""Log lines. They hold no prompt text and no credential, and quote whatever a client chose."""
+
+import logging
+import traceback
+from threading import Lock
+
+from cachetools import LRUCache
+
+from .._result import Finding
+from .._stabilizers.refusals import PAUSE
+from . import SCOPE
+from .attributes import MAX_VALUE_LENGTH
+from .report import Report
+
+_logger = logging.getLogger(SCOPE)
+
+# A clock in one prompt drifts on every request. Spans and counters have them all; the log needs only a few.
+_PERIOD = 600
+_DRIFT_LINES = 10  # in a period, for each model and cause
+_VOLATILE_LINES = 50  # in a period
+
+
+class Log:
+    def __init__(self) -> None:
+        self._said: set[object] = set()
+        self._lines: LRUCache[object, int] = LRUCache(1024)
+        self._lock = Lock()
+
+    def _has_room(self, topic: object, now: float, most: int) -> bool:
+        key = topic, now // _PERIOD
+        with self._lock:
+            count = self._lines[key] = self._lines.get(key, 0) + 1
+        return count <= most
+
+    def _first_time(self, topic: object) -> bool:
+        first = topic not in self._said
+        self._said.add(topic)
+        return first
+
+    def error(self, stage: str, error: BaseException) -> None:
+        """Where it was raised, but not its message, which can quote a prompt or the store's URL."""
+        if self._first_time((stage, type(error))):
+            frames = "".join(traceback.format_tb(error.__traceback__)) if stage != "store" else ""
+            message = "%s in the %s stage; requests go on. Repeats are only counted, in headroom.errors.\n%s"
+            _logger.warning(message.rstrip(), type(error).__name__, stage, frames)
+
+    def admitted(self, report: Report, unwarned: list[Finding]) -> None:
+        analysis = report.analysis
+        assert analysis is not None
+        model = analysis.prompt.requested_model[:MAX_VALUE_LENGTH]
+        for found in unwarned:
+            if not self._has_room("volatile", analysis.now, _VOLATILE_LINES):
+                break
+            message = "Volatile content for model %r: a %s at %s, byte %d. %s"
+            _logger.warning(message, model, found.kind, found.path, found.byte_offset, found.recommendation)
+        drift = report.result.drift
+        if drift and self._has_room((model, drift.cause, drift.absorbed), analysis.now, _DRIFT_LINES):
+            _logger.log(
+                logging.INFO if drift.absorbed else logging.WARNING,
+                "Prefix drift for model %r: %s in %s at %s, %s to %s after %.0f s%s",
+                *(model, drift.cause, drift.subsystem, drift.path, drift.previous_hash, drift.new_hash, drift.age),
+                " (absorbed by sorting)" if drift.absorbed else "",
+            )
+        if report.pause_scope:
+            message = (
+                "The gateway refused our edit (%s) for model %r and took the original. Paused for this %s for %d s."
+            )
+            _logger.warning(message, ", ".join(report.refused), model, report.pause_scope, PAUSE)
+        if report.auth and report.auth.by_jwt and analysis.hands_off == "oauth" and self._first_time("jwt"):
+            _logger.warning(
+                "Requests with a bearer JWT are taken for OAuth logins, and so are observed but not rewritten. "
+                'If these tokens are your own gateway\'s, set auth_mode="payg".'
+            )

@@ -1,0 +1,37 @@
+"""Set up the OpenTelemetry SDK for a gateway that has none yet."""
+
+import os
+from importlib import import_module
+from typing import Any
+
+_PROTOCOLS = {"grpc": "grpc", "http/protobuf": "http"}
+
+
+def configure_opentelemetry() -> None:
+    """Export traces and metrics over OTLP, as the standard `OTEL_*` variables say. Both are flushed at exit.
+
+    A signal that already has a provider, or whose `OTEL_*_EXPORTER` is `none`, is left alone.
+    """
+    from opentelemetry import metrics, trace
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    if not isinstance(trace.get_tracer_provider(), TracerProvider) and (module := _exporter("TRACES", "trace")):
+        tracer_provider = TracerProvider()
+        tracer_provider.add_span_processor(BatchSpanProcessor(module.OTLPSpanExporter()))
+        trace.set_tracer_provider(tracer_provider)
+    if not isinstance(metrics.get_meter_provider(), MeterProvider) and (module := _exporter("METRICS", "metric")):
+        metrics.set_meter_provider(MeterProvider([PeriodicExportingMetricReader(module.OTLPMetricExporter())]))
+
+
+def _exporter(signal: str, module: str) -> Any:
+    if os.environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower() == "none":
+        return None
+    variables = (f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    variable = next((name for name in variables if os.environ.get(name)), None)
+    protocol = os.environ[variable].strip() if variable else "grpc"  # the Python SDK's default
+    if protocol not in _PROTOCOLS:
+        raise ValueError(f"{variable} must be one of {', '.join(_PROTOCOLS)}, not {protocol!r}")
+    return import_module(f"opentelemetry.exporter.otlp.proto.{_PROTOCOLS[protocol]}.{module}_exporter")

@@ -1,31 +1,48 @@
-"""When to stop waiting for a store, and when to try it again."""
+"""When to stop waiting for a store, and when to use it again."""
 
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from threading import Event, Lock, Thread
 
 _FAILURES_TO_OPEN = 3
-_PROBE_INTERVAL = 0.1
+_PROBE_INTERVAL = 0.2
 
 
 class Breaker:
-    """Open after a few failures in a row; closed again by one read that comes back in time."""
+    """Opens after a few failures in a row. A thread then probes, so that no request has to wait to find out."""
 
-    def __init__(self) -> None:
+    def __init__(self, probe: Callable[[], object], timeout: float) -> None:
+        self._probe, self._timeout = probe, timeout
         self._failures = 0
-        self._probed = 0.0
+        self._probing = Lock()
+        self._stopped = Event()
 
     @property
-    def closed(self) -> bool:
-        return self._failures < _FAILURES_TO_OPEN
-
-    def failed(self) -> None:
-        self._failures += 1
+    def open(self) -> bool:
+        return self._probing.locked()
 
     def succeeded(self) -> None:
         self._failures = 0
 
-    def probe_is_due(self) -> bool:
-        now = time.monotonic()
-        due = now - self._probed >= _PROBE_INTERVAL
-        if due:
-            self._probed = now
-        return due
+    def failed(self) -> None:
+        self._failures += 1
+        if self._failures >= _FAILURES_TO_OPEN and self._probing.acquire(blocking=False):
+            try:
+                Thread(target=self._probe_until_in_time, name="headroom-store-probe", daemon=True).start()
+            except RuntimeError:  # no thread to be had, so nothing would close it again
+                self._probing.release()
+                raise
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _probe_until_in_time(self) -> None:
+        while not self._stopped.wait(_PROBE_INTERVAL):
+            started = time.monotonic()
+            with suppress(Exception):
+                self._probe()
+                if time.monotonic() - started <= self._timeout:
+                    break
+        self._failures = 0
+        self._probing.release()

@@ -3,10 +3,12 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent import futures
+from contextlib import suppress
+from functools import partial
 from queue import Empty, Full, Queue
-from threading import Lock, Thread
 from typing import Any
 
 import msgspec
@@ -22,15 +24,16 @@ from .records import CONVERSATION, HABITS, LINK, RECORD_TYPES, REFUSALS, TALLY_S
 _PREFIX = b"headroom:v1:"
 _NAMES = {LINK: b"link", CONVERSATION: b"conversation", HABITS: b"habits", REFUSALS: b"refusals"}
 _EXPIRY = {LINK: 6 * 3600, CONVERSATION: 6 * 3600, HABITS: 24 * 3600, REFUSALS: 3600}
-_SOCKET_TIMEOUT = 1.0  # longer than a request waits, so that a slow TLS handshake can finish for the next one
-_MAX_READS = 32  # at once, in one process
-_MAX_QUEUED_WRITES = 2000
-_WRITER_IDLE = 1.0
+_SOCKET_TIMEOUT = 1.0  # longer than a request waits, so that a slow handshake can finish for the next one
+_MAX_READS = 16  # at once, in one process
+_MAX_QUEUED_WRITES = 1000  # requests' worth
+_WAIT_STEPS = 10
+_TIMER_SLACK = 0.002  # how late a timer fires in a process that is not busy
 
-# Tally.plus, done in the server so that two workers' additions both count.
+# Tally.plus, done in the server so that two workers' additions both count. What cannot be added to is replaced.
 _ADD_HABITS = """
-local scales, habits = cjson.decode(ARGV[1]), cjson.decode(ARGV[2])
-pcall(function()
+local added, sum = pcall(function()
+  local scales, habits = cjson.decode(ARGV[1]), cjson.decode(ARGV[2])
   for kind, old in pairs(cjson.decode(redis.call('GET', KEYS[1])).tallies) do
     local new = habits.tallies[kind] or {old[1], {}}
     local at, sums = math.max(old[1], new[1]), {}
@@ -39,130 +42,190 @@ pcall(function()
     end
     habits.tallies[kind] = {at, sums}
   end
+  return cjson.encode(habits)
 end)
-redis.call('SET', KEYS[1], cjson.encode(habits), 'EX', ARGV[3])
+redis.call('SET', KEYS[1], added and sum or ARGV[2], 'EX', ARGV[3])
 """
 
 _encode = msgspec.json.Encoder().encode
 _DECODERS = {kind: msgspec.json.Decoder(record).decode for kind, record in RECORD_TYPES.items()}
 _SCALES = _encode(TALLY_SCALES)
 
+Read = futures.Future[Any] | asyncio.Task[Any]
+
+
+class StoreUnavailableError(Exception):
+    """A request went on without asking the store, which has been failing."""
+
 
 class RedisStore:
     def __init__(self, url: str, timeout: float, report: Callable[[BaseException], None]) -> None:
         self._url, self._timeout, self._report = url, timeout, report
-        wait = max(_SOCKET_TIMEOUT, timeout)
-        self._options: dict[str, Any] = {"socket_timeout": wait, "socket_connect_timeout": wait}
         try:
-            # One retry, at once: a restarted server has left us holding closed connections.
-            retry = redis.retry.Retry(NoBackoff(), 1, (redis.ConnectionError,))
-            self._client = redis.Redis.from_url(url, retry=retry, **self._options)
-            self._client.connection_pool.make_connection()  # checks the URL's options; does not connect
-        except (ValueError, TypeError):
-            raise ValueError("store is not a valid Redis URL") from None
-        self._breaker = Breaker()
-        self._reset()
+            pool = redis.ConnectionPool.from_url(url, **_options(timeout, redis.retry.Retry))
+            pool.connection_class(**pool.connection_kwargs)  # checks the URL's options; does not connect
+        except (ValueError, TypeError, redis.RedisError):
+            raise ValueError("store is not a valid Redis URL") from None  # theirs can quote the password
+        self._client = redis.Redis(connection_pool=pool)
+        self._start()
 
-    def _reset(self) -> None:
-        """Threads do not survive a fork, as under `gunicorn --preload`."""
-        self._pid = os.getpid()
+    def _start(self) -> None:
+        """Nothing connects or runs before the first request. Called again after a fork, which loses threads."""
+        self._breaker = Breaker(partial(self._client.mget, [_PREFIX + b"probe"]), self._timeout)
+        # Reads run in threads too, since no socket timeout covers a slow DNS look-up.
         self._readers = futures.ThreadPoolExecutor(_MAX_READS, "headroom-store-read")
-        self._reads: set[Any] = set()
-        self._async: tuple[asyncio.AbstractEventLoop, redis.asyncio.Redis] | None = None
+        self._writer = futures.ThreadPoolExecutor(1, "headroom-store-write")
         self._queue: Queue[Writes] = Queue(_MAX_QUEUED_WRITES)
-        self._writing = Lock()
+        self._write: futures.Future[None] | None = None
+        self._loops: dict[asyncio.AbstractEventLoop, _LoopReader] = {}
+        self._pid = os.getpid()
+        weakref.finalize(self, _close, self._client, self._breaker, self._loops).atexit = False
 
     def fetch(self, keys: list[bytes]) -> dict[bytes, Record]:
         if not self._may_read():
             return {}
-        # In a thread, since no socket timeout covers a slow DNS look-up.
-        read = self._track(self._readers.submit(self._client.mget, list(map(_stored_key, keys))))
-        if self._breaker.closed:
-            futures.wait([read], self._timeout)
-        return self._outcome(keys, read)
+        read = self._readers.submit(self._client.mget, list(map(_stored_key, keys)))
+        for step in _steps(self._timeout):
+            if futures.wait([read], step).done:
+                break
+        try:
+            return self._outcome(keys, read, 0)
+        finally:
+            read.cancel()  # if it is still waiting for a thread
 
     async def fetch_async(self, keys: list[bytes]) -> dict[bytes, Record]:
         if not self._may_read():
             return {}
-        read = self._track(asyncio.ensure_future(self._async_client().mget(list(map(_stored_key, keys)))))
-        if self._breaker.closed:
-            await asyncio.wait([read], timeout=self._timeout)
-        return self._outcome(keys, read)
+        read, offset = (await self._loop_reader()).ask(list(map(_stored_key, keys)))
+        for step in _steps(self._timeout):
+            await asyncio.wait([read], timeout=step)
+            if read.done():
+                break
+        return self._outcome(keys, read, offset)
 
     def push(self, writes: Writes) -> None:
-        if not self._breaker.closed:
+        if self._breaker.open:
             return
         try:
             self._queue.put_nowait(writes)
         except Full as error:
             self._report(error)
-        if self._writing.acquire(blocking=False):
-            Thread(target=self._write_queued, name="headroom-store-write", daemon=True).start()
+        write = self._write
+        if write is None or write.running() or write.done():  # one that has yet to start takes these along
+            self._write = self._writer.submit(self._write_queued)
 
     def _may_read(self) -> bool:
         if self._pid != os.getpid():
-            self._reset()
-        return self._breaker.closed or (not self._reads and self._breaker.probe_is_due())
+            self._start()
+        if unavailable := self._breaker.open:
+            self._report(StoreUnavailableError())
+        return not unavailable
 
-    def _async_client(self) -> redis.asyncio.Redis:
+    async def _loop_reader(self) -> "_LoopReader":
         loop = asyncio.get_running_loop()
-        if self._async is None or self._async[0] is not loop:  # connections belong to one event loop
-            retry = redis.asyncio.retry.Retry(NoBackoff(), 1, (redis.ConnectionError,))
-            pool = redis.asyncio.BlockingConnectionPool.from_url(
-                self._url, max_connections=_MAX_READS, timeout=1, retry=retry, **self._options
-            )
-            self._async = loop, redis.asyncio.Redis(connection_pool=pool)
-        return self._async[1]
+        if loop not in self._loops:
+            for ended in [each for each in list(self._loops) if each.is_closed()]:
+                self._loops.pop(ended, None)
+            self._loops[loop] = _LoopReader(self._url, self._timeout)
+            await anext(self._loops[loop].lifetime)
+        return self._loops[loop]
 
-    def _track(self, read: Any) -> Any:
-        started = time.monotonic()
-
-        def settle(_: object) -> None:
-            self._reads.discard(read)
-            if not read.cancelled() and read.exception() is None and time.monotonic() - started <= self._timeout:
-                self._breaker.succeeded()
-
-        self._reads.add(read)
-        read.add_done_callback(settle)
-        return read
-
-    def _outcome(self, keys: list[bytes], read: Any) -> dict[bytes, Record]:
-        if error := (read.exception() if read.done() else TimeoutError()):
-            if self._breaker.closed:
-                self._breaker.failed()
-                self._report(error)
+    def _outcome(self, keys: list[bytes], read: Read, offset: int) -> dict[bytes, Record]:
+        if error := (read.exception() if read.done() and not read.cancelled() else TimeoutError()):
+            self._report(error)
+            self._breaker.failed()
             return {}
+        self._breaker.succeeded()
         records = {}
-        for key, value in zip(keys, read.result(), strict=True):
+        for key, value in zip(keys, read.result()[offset : offset + len(keys)], strict=True):
             if value is not None:
-                try:
+                with suppress(ValueError, msgspec.MsgspecError, RecursionError):
                     records[key] = _DECODERS[key[:1]](value)
-                except (ValueError, msgspec.MsgspecError, RecursionError):
-                    continue
         return records
 
     def _write_queued(self) -> None:
+        batch = []
+        with suppress(Empty):
+            for _ in range(_MAX_QUEUED_WRITES):
+                batch.append(self._queue.get_nowait())
         try:
-            while True:
-                batch = [self._queue.get(timeout=_WRITER_IDLE)]
-                batch += [self._queue.get_nowait() for _ in range(min(self._queue.qsize(), 100))]
-                try:
-                    self._write(batch)
-                except Exception as error:
-                    self._report(error)
-        except Empty:
-            pass
-        finally:
-            self._writing.release()
+            pipeline = self._client.pipeline(transaction=False)
+            for writes in batch:
+                for key, record in writes.records.items():
+                    pipeline.set(_stored_key(key), _encode(record), ex=_EXPIRY[key[:1]])
+                for key, habits in writes.increments.items():
+                    pipeline.eval(_ADD_HABITS, 1, _stored_key(key), _SCALES, _encode(habits), _EXPIRY[HABITS])
+            pipeline.execute()
+        except Exception as error:
+            self._report(error)
 
-    def _write(self, batch: list[Writes]) -> None:
-        pipeline = self._client.pipeline(transaction=False)
-        for writes in batch:
-            for key, record in writes.records.items():
-                pipeline.set(_stored_key(key), _encode(record), ex=_EXPIRY[key[:1]])
-            for key, habits in writes.increments.items():
-                pipeline.eval(_ADD_HABITS, 1, _stored_key(key), _SCALES, _encode(habits), _EXPIRY[HABITS])
-        pipeline.execute()
+
+class _LoopReader:
+    """The connections of one event loop. Requests that ask in the same turn of it share one read."""
+
+    def __init__(self, url: str, timeout: float) -> None:
+        options = _options(timeout, redis.asyncio.retry.Retry)
+        pool = redis.asyncio.BlockingConnectionPool.from_url(
+            url, max_connections=_MAX_READS, timeout=options["socket_timeout"], **options
+        )
+        self._client = redis.asyncio.Redis(connection_pool=pool)
+        self._keys: list[bytes] = []
+        self._next: asyncio.Task[Any] | None = None
+        self._running: set[asyncio.Task[Any]] = set()  # a loop holds its tasks weakly
+        self.lifetime = _disconnect_at_end(pool)
+
+    def ask(self, keys: list[bytes]) -> tuple[asyncio.Task[Any], int]:
+        """Return the read, and where these keys' values will start in its result."""
+        if self._next is None or self._next.done():
+            self._keys, self._next = [], asyncio.create_task(self._read())
+            self._running.add(self._next)
+            self._next.add_done_callback(self._settle)
+        self._keys += keys
+        return self._next, len(self._keys) - len(keys)
+
+    async def _read(self) -> Any:
+        await asyncio.sleep(0)  # an eager task factory would start us before there are keys
+        keys, self._keys, self._next = self._keys, [], None
+        return await self._client.mget(keys)
+
+    def _settle(self, read: asyncio.Task[Any]) -> None:
+        self._running.discard(read)
+        if not read.cancelled():
+            read.exception()  # or asyncio logs the failure of a read that nobody waits for any more
+
+
+async def _disconnect_at_end(pool: redis.asyncio.ConnectionPool) -> AsyncGenerator[None, None]:
+    """A loop closes a started generator when either goes away. Lifespan events may never reach a middleware."""
+    try:
+        yield
+    finally:
+        with suppress(redis.RedisError, OSError):
+            await pool.disconnect()
+
+
+def _close(client: redis.Redis, breaker: Breaker, loops: dict[Any, _LoopReader]) -> None:
+    breaker.stop()
+    loops.clear()
+    client.connection_pool.disconnect()
+
+
+def _options(timeout: float, retry: type[Any]) -> dict[str, Any]:
+    wait = max(_SOCKET_TIMEOUT, timeout)
+    return {
+        "protocol": 2,  # needs no HELLO, which saves a new connection a round trip
+        "socket_timeout": wait,
+        "socket_connect_timeout": wait,
+        "retry": retry(NoBackoff(), 1, (redis.ConnectionError,)),  # once: a restart leaves us closed connections
+    }
+
+
+def _steps(timeout: float) -> Iterator[float]:
+    """Short waits that add up to the timeout. Time in which this process was too busy to read is not the store's."""
+    left = timeout
+    while left > 0:
+        step, started = min(left, timeout / _WAIT_STEPS), time.monotonic()
+        yield step
+        left -= min(time.monotonic() - started, step + _TIMER_SLACK)
 
 
 def _stored_key(key: bytes) -> bytes:

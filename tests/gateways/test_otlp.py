@@ -1,0 +1,57 @@
+"""`configure_opentelemetry()` in the example gateways, exporting to real OTLP receivers."""
+
+import pytest
+
+from tests.support.collector import Trace, decode
+from tests.support.deployment import EXAMPLES, cache_counts, claude_request, deploy, new_system_prompt
+from tests.support.servers import wait_until
+
+FREQUENT_METRICS = {"OTEL_METRIC_EXPORT_INTERVAL": "100"}
+
+
+def counted(collector, metric, label):
+    points = collector.metrics[metric].sum.data_points if metric in collector.metrics else []
+    return {decode(point.attributes).get(label): point.as_int for point in points}
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_a_miss_arrives_explained_in_a_span_and_in_metrics(shell, protocol):
+    variables = {"OTEL_SERVICE_NAME": "gateway", "OTEL_EXPORTER_OTLP_HEADERS": "x-team=dummy", **FREQUENT_METRICS}
+    system, spans = new_system_prompt(), []
+    with deploy(EXAMPLES[shell], protocol=protocol, variables=lambda _: variables) as site:
+        collector = site.collector
+        for prompt in (system, f"Be kind. {system}"):
+            trace = Trace()
+            site.http.post("/v1/messages", json=claude_request(prompt), headers={"x-session-id": "a", **trace.headers})
+            spans.append(collector.span(trace))
+        wait_until(lambda: "drift" in counted(collector, "headroom.tokens.lost", "headroom.cache.miss_cause"))
+    first, drifted = spans
+
+    assert (drifted.service, drifted.name) == ("gateway", "chat claude-sonnet-4-5")
+    assert drifted.attributes["headroom.cache.miss_cause"] == "drift"
+    assert drifted.events["prefix_drift"]["headroom.drift.subsystem"] == "system"
+    assert counted(collector, "headroom.requests", "headroom.cache.miss_cause") == {"first_seen": 1, "drift": 1}
+    lost = counted(collector, "headroom.tokens.lost", "headroom.cache.miss_cause")["drift"]
+    assert lost == drifted.attributes["headroom.cache.tokens_lost"] > 0
+    written = counted(collector, "headroom.tokens", "headroom.token.kind")["cache_write"]
+    assert written == cache_counts(first)[1] + cache_counts(drifted)[1]
+    assert {headers["x-team"] for headers in collector.headers} == {"dummy"}
+
+
+@pytest.mark.parametrize(
+    "shell", [pytest.param("asgi", marks=pytest.mark.xfail(reason="uvicorn skips atexit after SIGTERM")), "wsgi"]
+)
+def test_stopping_the_server_sends_what_was_still_waiting(shell):
+    never = {"OTEL_BSP_SCHEDULE_DELAY": "3600000", "OTEL_METRIC_EXPORT_INTERVAL": "3600000"}
+    with deploy(EXAMPLES[shell], variables=lambda _: never) as site:
+        site.http.post("/v1/messages", json=claude_request(new_system_prompt()))
+    assert "chat claude-sonnet-4-5" in [span.name for span in site.collector.spans]
+    assert counted(site.collector, "headroom.requests", "headroom.cache.outcome") == {"miss": 1}
+
+
+def test_metrics_can_be_turned_off_for_a_backend_that_takes_only_traces(shell):
+    with deploy(EXAMPLES[shell], variables=lambda _: {"OTEL_METRICS_EXPORTER": "none", **FREQUENT_METRICS}) as site:
+        trace = Trace()
+        site.http.post("/v1/messages", json=claude_request(new_system_prompt()), headers=trace.headers)
+        site.collector.span(trace)
+    assert site.collector.metrics == {}

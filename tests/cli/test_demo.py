@@ -2,32 +2,14 @@
 
 import re
 import signal
-import subprocess
-import sys
 from importlib.metadata import version
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from werkzeug import Request, Response
 
-from tests.support.servers import HOST, free_port, isolated_environment, serve_wsgi
-
-
-def start(*arguments, prelude="", **variables):
-    script = f"import sys; {prelude}\nfrom headroom_middleware._cli.main import main; sys.exit(main())"
-    return subprocess.Popen(
-        [sys.executable, "-c", script, *arguments],
-        env=isolated_environment(PYTHONUTF8="1", **variables),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        encoding="utf-8",
-    )
-
-
-def run(*arguments, **options):
-    with start(*arguments, **options) as process:
-        output, errors = process.communicate()
-    return process.returncode, output, errors
+from tests.cli.processes import run, start
+from tests.support.servers import HOST, free_port, serve_wsgi
 
 
 def figures(output, title):

@@ -1,16 +1,15 @@
 """Run the demo's three trials and print the report."""
 
 import argparse
-import logging
 import os
 import time
 
 from opentelemetry.metrics import NoOpMeterProvider
 from opentelemetry.trace import NoOpTracerProvider
-from rich.console import Console
 
 from headroom_middleware import configure_opentelemetry
 
+from ..terminal import open_console
 from .gateways import Settings, fastapi_gateway, flask_gateway
 from .report import report
 from .traffic import scenarios
@@ -21,10 +20,7 @@ _ENDPOINT_VARIABLES = [f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT" for signal in ("",
 
 
 def run(arguments: argparse.Namespace) -> int:
-    console = Console(highlight=False)
-    console.width = min(console.width, _WIDTH)
-    # The report lists the findings that the middleware would log as warnings.
-    logging.getLogger("headroom_middleware").setLevel(logging.ERROR)
+    console = open_console(_WIDTH)
     exporting = any(os.environ.get(name) for name in _ENDPOINT_VARIABLES)
     if exporting:
         os.environ.setdefault("OTEL_SERVICE_NAME", "headroom-demo")

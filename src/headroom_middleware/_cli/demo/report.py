@@ -3,19 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
 from headroom_middleware import Result
 
+from ..terminal import heading, new_table, numbers
 from .trial import Bill, Trial
 
 
 def report(without: Trial, fixed: Trial, adaptive: Trial) -> RenderableType:
     return Group(
-        _heading("Cache hit rate and modelled input cost, without and with the middleware"),
+        heading("Cache hit rate and modelled input cost, without and with the middleware"),
         _comparison(without, fixed, adaptive),
         Text(
             'Hit rate is the share of prompt tokens read from the cache. "With" is the default, adaptive placement. '
@@ -23,28 +23,16 @@ def report(without: Trial, fixed: Trial, adaptive: Trial) -> RenderableType:
             "The agents of the first three rows shuffle their tools, and no client sets a marker.",
             style="dim",
         ),
-        _heading("Findings (without the middleware, all of these go unseen)"),
+        heading("Findings (without the middleware, all of these go unseen)"),
         _findings(adaptive.results),
-        _heading("Why the remaining requests missed, and the modelled cost"),
+        heading("Why the remaining requests missed, and the modelled cost"),
         _misses(adaptive.results),
     )
 
 
-def _heading(title: str) -> Text:
-    return Text(f"\n{title}", style="bold")
-
-
-def _table(*columns: Column | str) -> Table:
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-
-
-def _numbers(*headers: str) -> list[Column]:
-    return [Column(header, justify="right", no_wrap=True) for header in headers]
-
-
 def _comparison(without: Trial, fixed: Trial, adaptive: Trial) -> Table:
     headers = "Hit rate\nwithout", "\nwith", "Cost\nwithout", "\nfixed", "\nwith", "\nchange"
-    table = _table("Traffic", *_numbers(*headers))
+    table = new_table("Traffic", *numbers(*headers))
     trials = without, fixed, adaptive
     for title in without.bills:
         table.add_row(title, *_figures(*(trial.bills[title] for trial in trials)))
@@ -82,7 +70,7 @@ def _findings(results: Sequence[Result]) -> Table:
             seen[f"drift in {drift.subsystem}", f"{drift.cause}: absorbed by the sort, so no miss."] += 1
         elif drift:
             seen[f"drift in {drift.subsystem}", f"{drift.cause} at {drift.path}."] += 1
-    table = _table(Column("Finding", no_wrap=True), *_numbers("Requests"), "Detail")
+    table = new_table(Column("Finding", no_wrap=True), *numbers("Requests"), "Detail")
     for (kind, detail), count in seen.most_common():
         table.add_row(kind, str(count), Text(detail))
     return table
@@ -93,8 +81,8 @@ def _misses(results: Sequence[Result]) -> Table:
     for result in results:
         if result.miss_cause:
             by_cause[result.miss_cause].append(result)
-    table = _table(
-        Column("Cause", no_wrap=True), *_numbers("Requests", "Tokens\nlost", "Cost"), "Advice on the costliest"
+    table = new_table(
+        Column("Cause", no_wrap=True), *numbers("Requests", "Tokens\nlost", "Cost"), "Advice on the costliest"
     )
     for cause, missed in sorted(by_cause.items(), key=lambda item: -_cost_lost(*item[1])):
         tokens = sum(result.tokens_lost or 0 for result in missed)

@@ -7,22 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from .endpoints import Endpoint, find_endpoint
-from .provider import Api, Provider
-from .replies import bedrock, chat, messages, responses
+from .provider import Provider
+from .replies import FORMATS
 from .replies.common import Call, Reply, json_reply
 from .validation import Json, Refused, as_object
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[Json], Awaitable[None]]
 Pause = Callable[[], Awaitable[object]]
-
-_FORMATS: dict[Api, tuple[Callable[[Call], Reply], Callable[[Refused], Reply]]] = {
-    "anthropic_messages": (messages.answer, messages.refuse),
-    "vertex_predict": (messages.answer, messages.refuse),
-    "bedrock_invoke": (bedrock.answer, bedrock.refuse),
-    "openai_chat": (chat.answer, chat.refuse),
-    "openai_responses": (responses.answer, chat.refuse),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +63,7 @@ class ProviderApp:
         await self._send(reply, send)
 
     async def _answer(self, endpoint: Endpoint, raw: bytes) -> Reply:
-        answer, refuse = _FORMATS[endpoint.api]
+        answer, refuse = FORMATS[endpoint.api]
         try:
             body = _parse(raw)
             model: Any = endpoint.model or body.get("model") or endpoint.deployment

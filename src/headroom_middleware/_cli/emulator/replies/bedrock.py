@@ -7,7 +7,7 @@ import zlib
 
 from ..validation import Json, Refused
 from . import messages
-from .common import OUTPUT_TOKENS, Call, Reply, json_reply
+from .common import Call, Reply, json_reply
 
 _STRING_TYPE = 7
 _FRAME_OVERHEAD = 16  # two lengths and two checksums
@@ -27,7 +27,7 @@ def answer(call: Call) -> Reply:
     events = messages.events(call)
     events[-1]["amazon-bedrock-invocationMetrics"] = {
         "inputTokenCount": call.usage.plain_tokens,
-        "outputTokenCount": OUTPUT_TOKENS,
+        "outputTokenCount": call.output_tokens,
         "invocationLatency": 0,
         "firstByteLatency": 0,
         "cacheReadInputTokenCount": call.usage.read_tokens,

@@ -4,7 +4,7 @@ import json
 
 from ..models import is_claude
 from ..validation import Json, Refused
-from .common import CREATED, OUTPUT_TOKENS, TEXT, WORDS, Call, Reply, json_reply, sse_reply
+from .common import CREATED, TEXT, WORDS, Call, Reply, json_reply, sse_reply
 
 
 def answer(call: Call) -> Reply:
@@ -36,7 +36,7 @@ def _usage(call: Call) -> Json:
         details["cache_creation_tokens"] = usage.written_tokens
     return {
         "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": OUTPUT_TOKENS,
-        "total_tokens": usage.prompt_tokens + OUTPUT_TOKENS,
+        "completion_tokens": call.output_tokens,
+        "total_tokens": usage.prompt_tokens + call.output_tokens,
         "prompt_tokens_details": details,
     }

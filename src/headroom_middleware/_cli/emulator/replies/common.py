@@ -9,7 +9,6 @@ from ..validation import Json
 
 WORDS = ("This", " is", " an", " emulated", " reply.")
 TEXT = "".join(WORDS)
-OUTPUT_TOKENS = len(WORDS)
 CREATED = 1_700_000_000
 
 
@@ -19,6 +18,7 @@ class Call:
     model: str
     stream: bool
     usage: Usage
+    output_tokens: int = len(WORDS)
 
 
 @dataclass(frozen=True, slots=True)

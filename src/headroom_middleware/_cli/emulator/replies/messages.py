@@ -1,9 +1,8 @@
 """Anthropic Messages, which Vertex speaks too."""
 
 from ..breakpoint_cache import FIVE_MINUTES, HOUR
-from ..store import Usage
 from ..validation import Json, Refused
-from .common import OUTPUT_TOKENS, TEXT, WORDS, Call, Reply, json_reply, named_events
+from .common import TEXT, WORDS, Call, Reply, json_reply, named_events
 
 
 def answer(call: Call) -> Reply:
@@ -23,12 +22,12 @@ def message(call: Call) -> Json:
         "content": [{"type": "text", "text": TEXT}],
         "stop_reason": "end_turn",
         "stop_sequence": None,
-        "usage": _usage(call.usage),
+        "usage": _usage(call),
     }
 
 
 def events(call: Call) -> list[Json]:
-    usage = _usage(call.usage)
+    usage = _usage(call)
     opening: Json = {**message(call), "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 1}}
     totals = {name: count for name, count in usage.items() if name != "cache_creation"}
     return [
@@ -41,7 +40,8 @@ def events(call: Call) -> list[Json]:
     ]
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(call: Call) -> Json:
+    usage = call.usage
     return {
         "input_tokens": usage.plain_tokens,
         "cache_creation_input_tokens": usage.written_tokens,
@@ -50,5 +50,5 @@ def _usage(usage: Usage) -> Json:
             "ephemeral_5m_input_tokens": usage.written_by_lifetime.get(FIVE_MINUTES, 0),
             "ephemeral_1h_input_tokens": usage.written_by_lifetime.get(HOUR, 0),
         },
-        "output_tokens": OUTPUT_TOKENS,
+        "output_tokens": call.output_tokens,
     }

@@ -1,9 +1,8 @@
 """OpenAI Responses."""
 
 from ..breakpoint_cache import HALF_HOUR, TWELVE_HOURS
-from ..store import Usage
 from ..validation import Json
-from .common import CREATED, OUTPUT_TOKENS, TEXT, WORDS, Call, Reply, json_reply, named_events
+from .common import CREATED, TEXT, WORDS, Call, Reply, json_reply, named_events
 
 _PART: Json = {"type": "output_text", "text": TEXT, "annotations": []}
 _ITEM: Json = {"id": "msg_emulated", "type": "message", "role": "assistant", "status": "completed", "content": [_PART]}
@@ -21,7 +20,7 @@ def answer(call: Call) -> Reply:
         "tool_choice": call.body.get("tool_choice") or "auto",
         # The real API echoes the tools, so usage comes at the end of what can be a very long event.
         "tools": call.body.get("tools") or [],
-        "usage": _usage(call.usage),
+        "usage": _usage(call),
     }
     if not call.stream:
         return json_reply(response)
@@ -45,7 +44,8 @@ def _events(response: Json) -> list[Json]:
     ]
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(call: Call) -> Json:
+    usage = call.usage
     details: Json = {"cached_tokens": usage.read_tokens, "cache_write_tokens": usage.written_tokens}
     if usage.written_tokens:
         details["cache_write_tokens_details"] = {
@@ -55,7 +55,7 @@ def _usage(usage: Usage) -> Json:
     return {
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": details,
-        "output_tokens": OUTPUT_TOKENS,
+        "output_tokens": call.output_tokens,
         "output_tokens_details": {"reasoning_tokens": 0},
-        "total_tokens": usage.prompt_tokens + OUTPUT_TOKENS,
+        "total_tokens": usage.prompt_tokens + call.output_tokens,
     }

@@ -1,0 +1,147 @@
+"""Work out which API a request is for, and the call that a gateway would have received."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from .emulator import Api, Endpoint, find_endpoint
+from .records import Json, Record, Unreadable, holds_prompt
+
+API_NAMES: dict[str, Api] = {
+    "anthropic_messages": "anthropic_messages",
+    "openai_chat": "openai_chat",
+    "openai_responses": "openai_responses",
+    "bedrock_invoke": "bedrock_invoke",
+    "vertex_claude": "vertex_predict",
+}
+_PATHS: dict[Api, str] = {
+    "anthropic_messages": "/v1/messages",
+    "openai_chat": "/v1/chat/completions",
+    "openai_responses": "/v1/responses",
+    "bedrock_invoke": "/model/{model}/invoke",
+    "vertex_predict": "/publishers/anthropic/models/{model}:rawPredict",
+}
+_MODEL_IN_PATH = ("bedrock_invoke", "vertex_predict")
+_LONGEST_MODEL = 2048  # a Bedrock ARN
+
+_OTHER_PATHS = {
+    "Bedrock Converse": re.compile(r"/converse(-stream)?$"),
+    "Gemini": re.compile(r"[gG]enerateContent$"),
+    "token counting": re.compile(r"count[-_]?[tT]okens|/input_tokens$"),
+    "embeddings": re.compile(r"/embeddings$"),
+    "moderation": re.compile(r"/moderations$"),
+    "audio and images": re.compile(r"/(audio|images)/\w+$"),
+}
+_CONVERSE_FIELDS = ("inferenceConfig", "toolConfig", "additionalModelRequestFields")
+_CHAT_FIELDS = ("max_completion_tokens", "response_format", "stream_options", "reasoning_effort", "functions")
+_CHAT_PARTS = ("image_url", "input_audio", "file")
+_CLAUDE_PARTS = ("tool_use", "tool_result", "image", "document")
+
+
+class NotCovered(Exception):
+    """A request to an API that the middleware leaves alone. The message names it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    api: Api
+    path: str
+    model: str
+    body: bytes
+    session: str | None
+
+
+def api_name(api: Api) -> str:
+    """As the middleware's `Route` spells it."""
+    return next(name for name, each in API_NAMES.items() if each == api)
+
+
+def stated_api(record: Record) -> Api | None:
+    """The API that the path or the body gives away. A plain list of messages fits two, and gives None."""
+    body, endpoint = record.body, _endpoint(record)
+    if other := None if endpoint else _other_api(record):
+        raise NotCovered(other)
+    if endpoint and endpoint.api == "bedrock_invoke" and not {"anthropic_version", "messages"} <= body.keys():
+        raise NotCovered("Bedrock InvokeModel, other than Claude's Messages")
+    if not holds_prompt(body):
+        raise Unreadable('no request body: expected "messages" or "input", at the top or under "request"')
+    if endpoint:
+        return endpoint.api
+    if "messages" not in body:
+        if "input" not in body:
+            raise NotCovered("text completions")
+        return "openai_responses"
+    if "anthropic_version" in body:
+        return "vertex_predict" if str(body["anthropic_version"]).startswith("vertex") else "bedrock_invoke"
+    return _dialect(body)
+
+
+def likely_api(record: Record) -> Api:
+    return "anthropic_messages" if "claude" in (record.model or "").lower() else "openai_chat"
+
+
+def as_call(record: Record, api: Api) -> Call:
+    body, endpoint = record.body, _endpoint(record)
+    if endpoint and endpoint.api != api:
+        endpoint = None
+    model = (endpoint and endpoint.model) or record.model or (endpoint and endpoint.deployment)
+    if api in _MODEL_IN_PATH:
+        model = model or "claude"  # the body never says which
+    elif model:
+        body = {**body, "model": model}
+    else:
+        raise Unreadable('no "model"')
+    if len(model) > _LONGEST_MODEL:
+        raise Unreadable(f'"model" is longer than {_LONGEST_MODEL:,} characters')
+    path = _path(record) if endpoint else _PATHS[api].format(model=quote(model, safe="", errors="replace"))
+    try:
+        return Call(api, path, model, json.dumps(body).encode(), record.session)
+    except RecursionError:
+        raise Unreadable("nested too deeply") from None
+
+
+def _path(record: Record) -> str:
+    return (record.path or "").partition("?")[0].rstrip("/")
+
+
+def _endpoint(record: Record) -> Endpoint | None:
+    return find_endpoint(_path(record))
+
+
+def _other_api(record: Record) -> str | None:
+    body, path = record.body, _path(record)
+    if named := next((name for name, pattern in _OTHER_PATHS.items() if pattern.search(path)), None):
+        return named
+    if "contents" in body:
+        return "Gemini"
+    if "input" in body and "embed" in (record.model or ""):
+        return "embeddings"
+    if any(field in body for field in _CONVERSE_FIELDS) or any("type" not in part for part in _parts(body)):
+        return "Bedrock Converse"
+    return None
+
+
+def _dialect(body: Json) -> Api | None:
+    messages, tools = _objects(body["messages"]), _objects(body.get("tools"))
+    kinds = [part.get("type") for part in _parts(body)]
+    if "system" in body or any("input_schema" in tool for tool in tools) or any(k in _CLAUDE_PARTS for k in kinds):
+        return "anthropic_messages"
+    if (
+        any(field in body for field in _CHAT_FIELDS)
+        or any("function" in tool for tool in tools)
+        or any(kind in _CHAT_PARTS for kind in kinds)
+        or any(message.get("role") in ("tool", "developer") or "tool_calls" in message for message in messages)
+        or any(message.get("role") == "system" for message in messages[:1])  # Claude takes this role later on
+    ):
+        return "openai_chat"
+    return None
+
+
+def _parts(body: Json) -> list[Json]:
+    return [part for message in _objects(body.get("messages")) for part in _objects(message.get("content"))]
+
+
+def _objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -1,0 +1,110 @@
+"""The only place where the commands reach past the middleware's public names."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._caller import identify
+from .._detectors.diagnosis import drift_advice
+from .._detectors.difference import first_difference
+from .._detectors.drift import branch_of
+from .._models import WRITE_PRICES
+from .._prices import Prices
+from .._prompt.chain import Chain
+from .._prompt.reader import PromptReader
+from .._prompt.splice import UnreadableError
+from .._result import Drift
+from .._routes import Router
+from .._settings import Settings, load_settings
+from .calls import Call, api_name
+from .messages import Trouble
+from .records import Unreadable
+from .settings import OFFLINE
+
+_UNREADABLE = {"too_deep": "nested too deeply", "invalid_json": "not strict JSON (NaN or Infinity?)"}
+
+
+class Block(NamedTuple):
+    path: str
+    content: bytes  # a digest, without the settings that the block depends on
+    prefix: bytes  # a digest of all that a cache must match up to here
+    end: int  # bytes of prompt up to here
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A prompt as a cache sees it."""
+
+    tools: list[Block]  # one at most, for the whole list
+    system: list[Block]
+    history: list[Block]  # empty where the provider keeps it
+    minimum_tokens: int
+    matches_inside_blocks: bool
+    tools_left_alone: str | None
+    _chain: Chain
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [*self.tools, *self.system, *self.history]
+
+
+def model_aliases() -> Mapping[str, str]:
+    return _settings().model_aliases or {}
+
+
+def lay_out(call: Call, *, sort_tools: bool) -> Layout:
+    settings = _settings()
+    route, caller = Router(()).match(call.path), identify({}, settings)
+    if route is None:
+        raise Unreadable(f"the middleware has no route for {call.path}")
+    try:
+        api, prompt = PromptReader(settings).read(call.body, route, caller)
+    except UnreadableError as error:
+        wrong_shape = f"not a well-formed {api_name(call.api)} request (if it is for another API, use --api)"
+        raise Unreadable(_UNREADABLE.get(error.args[0], wrong_shape)) from None
+    tools = prompt.tools
+    chain = Chain(api, prompt, caller.account, (tools.stable if sort_tools else tools.sent) if tools else None)
+    blocks = [
+        Block(chain.path(at), each.digest, chain.link(at), chain.size(at)) for at, each in enumerate(chain.blocks)
+    ]
+    return Layout(
+        blocks[: chain.system_start],
+        blocks[chain.system_start : chain.head],
+        [] if prompt.server_history else blocks[chain.head :],
+        prompt.rules.minimum,
+        prompt.rules.style == "automatic",
+        tools.left_alone if tools else None,
+        chain,
+    )
+
+
+def first_drift(a: Layout, b: Layout) -> Drift | None:
+    """Named as on a span, but here the last message of `a` counts too."""
+    difference = first_difference(branch_of(a._chain, 0), branch_of(b._chain, 0), b._chain, last_message=True)
+    return difference.as_drift(0) if difference else None
+
+
+def advice(drift: Drift) -> str:
+    return drift_advice(drift)
+
+
+def price_of_a_miss(layout: Layout, tokens: int) -> float | None:
+    """Dollars for one token that is written again instead of read, in a prompt of this many."""
+    prompt = layout._chain.prompt
+    rates = Prices().rates(prompt.provider, prompt.model.name, tokens, time.time())
+    if rates is None:
+        return None
+    surcharge = 1 if layout.matches_inside_blocks else WRITE_PRICES[300]
+    return rates.input * surcharge - rates.read
+
+
+def _settings() -> Settings:
+    logging.disable()  # the middleware logs a wrong setting as well as raising it, and once is enough
+    try:
+        return load_settings(OFFLINE)
+    except ValueError as error:
+        raise Trouble(str(error)) from None
+    finally:
+        logging.disable(logging.NOTSET)

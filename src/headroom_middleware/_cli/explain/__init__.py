@@ -1,0 +1,1 @@
+"""`headroom-middleware explain`: where two requests diverge, and what that costs."""

@@ -1,0 +1,1 @@
+"""`headroom-middleware replay`: what a log of requests would cost, without and with the middleware."""

@@ -1,0 +1,53 @@
+"""Run a log through the three arms and print the bills."""
+
+import argparse
+import json
+import sys
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from ..core import model_aliases
+from ..emulator import Refused
+from ..files import STANDARD_INPUT, label, open_source
+from ..messages import Trouble
+from ..terminal import open_console
+from .arms import ARMS, Arm
+from .log import read_log
+from .report import report
+from .skipped import Skipped
+from .summary import as_json
+from .timeline import Timeline
+from .totals import Totals
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.traffic == STANDARD_INPUT and sys.stdin.isatty():
+        raise Trouble("name a traffic file, or pipe one in")
+    aliases = model_aliases()
+    arms = {name: Arm(settings, aliases) for name, settings in ARMS.items()}
+    totals, skipped, timeline = Totals(), Skipped(), Timeline(arguments.gap)
+    with open_source(arguments.traffic) as source, _progress() as progress:
+        task = progress.add_task("", total=source.size, requests=0)
+        for now, entry in timeline.in_order(read_log(source.text, skipped)):
+            try:
+                outcomes = {name: arm.send(entry.call, now) for name, arm in arms.items()}
+            except Refused as refusal:
+                skipped.add("refused", str(refusal), entry.line)
+            else:
+                totals.add(entry.call.model, outcomes)
+            progress.update(task, completed=source.position * timeline.share_done, requests=totals.requests)
+
+    if not totals.requests:
+        raise Trouble(f"{label(arguments.traffic)}: no request to replay: {skipped.first() or 'it is empty'}")
+    if arguments.json:
+        print(json.dumps(as_json(totals, skipped, timeline), indent=2))
+    else:
+        open_console().print(report(totals, skipped, timeline))
+    return 0
+
+
+def _progress() -> Progress:
+    count = TextColumn("Replayed {task.fields[requests]:,} requests")
+    columns = count, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())

@@ -1,0 +1,66 @@
+"""A replay's result for scripts, and the notes that go with it in either form."""
+
+from dataclasses import asdict
+
+from ..messages import counted
+from ..records import Json
+from ..settings import environment_notes
+from .arms import ARMS
+from .skipped import Skipped
+from .timeline import Timeline
+from .totals import NO_CACHING, Bill, Loss, Totals
+
+_MOST_LISTED = 20
+_METHOD = (
+    "Every figure is modelled, from the providers' published cache rules, list prices and 4 bytes a token. "
+    "All requests share one account, whose cache starts empty."
+)
+
+
+def notes(totals: Totals, timeline: Timeline) -> list[str]:
+    unpriced = sum(bill.requests for bill in totals.bills if not bill.priced)
+    pricing = (
+        f"No price is listed for the model of {counted(unpriced, 'request')}, so the dollars leave that out. "
+        "If the name is your gateway's own, map it in HEADROOM_MIDDLEWARE_MODEL_ALIASES."
+    )
+    return [*timeline.notes(), *([pricing] if unpriced else []), *environment_notes(), _METHOD]
+
+
+def as_json(totals: Totals, skipped: Skipped, timeline: Timeline) -> Json:
+    return {
+        "requests": totals.requests,
+        "tokens": totals.tokens,
+        **_bill(totals.overall),
+        "hit_rate": {arm: round(totals.hit_rate(arm), 4) for arm in ARMS},
+        "models": [
+            {"model": bill.model, "requests": bill.requests, "tokens": bill.tokens, **_bill(bill)}
+            for bill in totals.bills
+        ],
+        "losses": {arm: [_loss(loss) for loss in totals.losses(arm)[:_MOST_LISTED]] for arm in ARMS},
+        "volatile": [
+            {"kind": kind, "path": path, "requests": requests}
+            for (kind, path), requests in totals.volatile.most_common(_MOST_LISTED)
+        ],
+        "skipped": [asdict(group) for group in skipped.groups],
+        "untimed": timeline.untimed,
+        "out_of_order": timeline.late,
+        "notes": notes(totals, timeline),
+    }
+
+
+def _bill(bill: Bill) -> Json:
+    return {
+        "cost": {name: round(bill.amounts[name], 8) for name in (NO_CACHING, *ARMS)} if bill.priced else None,
+        "share": {arm: round(bill.share(arm), 4) for arm in ARMS},
+    }
+
+
+def _loss(loss: Loss) -> Json:
+    return {
+        "cause": loss.cause,
+        "path": loss.path,
+        "requests": loss.requests,
+        "tokens_lost": loss.tokens,
+        "cost_lost": loss.cost and round(loss.cost, 8),
+        "advice": loss.advice,
+    }

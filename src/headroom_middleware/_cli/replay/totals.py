@@ -1,0 +1,122 @@
+"""Add up the bills by model and the losses by cause, in bounded memory."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from headroom_middleware import Result
+
+from .arms import ARMS, Outcome
+
+NO_CACHING = "no_caching"
+
+_MOST_MODELS = 200
+_MOST_PLACES = 1000
+
+
+@dataclass
+class Bill:
+    """Of one model or several. `amounts` are dollars if `priced`, and otherwise uncached-token equivalents."""
+
+    model: str
+    priced: bool
+    requests: int = 0
+    tokens: int = 0
+    amounts: dict[str, float] = field(default_factory=lambda: dict.fromkeys([NO_CACHING, *ARMS], 0.0))
+
+    def share(self, arm: str) -> float:
+        return self.amounts[arm] / self.amounts[NO_CACHING] if self.amounts[NO_CACHING] else 1.0
+
+
+@dataclass
+class Loss:
+    cause: str
+    path: str | None
+    requests: int = 0
+    tokens: int = 0
+    cost: float | None = None
+    advice: str | None = None  # on the request that lost most
+    most_lost: int = 0
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.requests = 0
+        self.tokens = 0
+        self._read: Counter[str] = Counter()
+        self.volatile: Counter[tuple[str, str]] = Counter()  # requests, by kind and path
+        self._bills: dict[tuple[str, bool], Bill] = {}
+        self._losses: dict[str, dict[tuple[str, str | None], Loss]] = {arm: {} for arm in ARMS}
+
+    def add(self, model: str, outcomes: Mapping[str, Outcome]) -> None:
+        usage, result = outcomes["as_sent"]
+        self.requests += 1
+        self.tokens += usage.prompt_tokens
+        price = _input_price(result)
+        key = model, price is not None
+        if key not in self._bills and len(self._bills) >= _MOST_MODELS:
+            key = "(other models)", key[1]
+        bill = self._bills.setdefault(key, Bill(*key))
+        bill.requests += 1
+        bill.tokens += usage.prompt_tokens
+        bill.amounts[NO_CACHING] += usage.prompt_tokens * (price or 1)
+        for arm, outcome in outcomes.items():
+            bill.amounts[arm] += outcome.usage.bill * (price or 1)
+            self._read[arm] += outcome.usage.read_tokens
+            self._add_loss(self._losses[arm], outcome.result)
+        for place in {(finding.kind, finding.path) for finding in result.findings}:
+            if place in self.volatile or len(self.volatile) < _MOST_PLACES:
+                self.volatile[place] += 1
+
+    @property
+    def bills(self) -> list[Bill]:
+        """The largest first, and those without a price last."""
+        return sorted(self._bills.values(), key=lambda bill: (not bill.priced, -bill.amounts[NO_CACHING]))
+
+    @property
+    def overall(self) -> Bill:
+        """Tokens of different models are not worth the same, so if any model has a price, only dollars are added."""
+        priced = [bill for bill in self._bills.values() if bill.priced]
+        total = Bill("all", bool(priced))
+        for bill in priced or self._bills.values():
+            for name, amount in bill.amounts.items():
+                total.amounts[name] += amount
+        return total
+
+    def hit_rate(self, arm: str) -> float:
+        return self._read[arm] / max(self.tokens, 1)
+
+    def losses(self, arm: str) -> list[Loss]:
+        return sorted(self._losses[arm].values(), key=lambda loss: (-(loss.cost or 0), -loss.tokens))
+
+    @staticmethod
+    def _add_loss(losses: dict[tuple[str, str | None], Loss], result: Result) -> None:
+        if not result.miss_cause or not result.tokens_lost:
+            return
+        drift = result.drift if result.miss_cause == "drift" else None
+        key = result.miss_cause, drift.path if drift else None
+        if key not in losses and len(losses) >= _MOST_PLACES:
+            key = result.miss_cause, None
+        loss = losses.setdefault(key, Loss(*key))
+        loss.requests += 1
+        loss.tokens += result.tokens_lost
+        if result.cost_lost is not None:
+            loss.cost = (loss.cost or 0) + result.cost_lost
+        if result.tokens_lost > loss.most_lost:
+            loss.most_lost, loss.advice = result.tokens_lost, _advice(result)
+
+
+def _advice(result: Result) -> str | None:
+    """The middleware's own, unless that makes sense only on a live gateway."""
+    if result.miss_cause == "provider":
+        return "Nothing to do: the emulated provider is stricter here than the middleware expects."
+    if result.miss_cause == "not_marked" and "headroom." in (result.advice or ""):
+        return "A prefix came back that no marker had written."
+    return result.advice
+
+
+def _input_price(result: Result) -> float | None:
+    """Dollars for one uncached token of this request, as the middleware prices it."""
+    if result.cost is None or result.saving is None or not result.input_tokens:
+        return None
+    return (result.cost + result.saving) / result.input_tokens or None

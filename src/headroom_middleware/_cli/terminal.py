@@ -1,0 +1,36 @@
+"""The look that the commands' reports share."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from .messages import inert
+
+_WIDEST = 100
+
+
+def open_console(widest: int = _WIDEST) -> Console:
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.width = min(console.width, widest)
+    return console
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(inert(text), style=style, overflow="fold")
+
+
+def heading(title: str) -> Text:
+    return Text(f"\n{title}", style="bold")
+
+
+def new_table(*columns: Column | str) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+
+
+def numbers(*headers: str) -> list[Column]:
+    return [Column(header, justify="right", no_wrap=True) for header in headers]
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"

@@ -1,0 +1,339 @@
+"""`replay`, on logs as gateways write them."""
+
+import gzip
+import json
+import os
+import socket
+import tracemalloc
+from collections import Counter
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+
+from headroom_middleware._cli import records
+from headroom_middleware._cli.replay import log, timeline
+from tests.cli.processes import run, start
+from tests.emulator.bodies import MARK, assistant, chat, claude, text, user, words
+from tests.support.servers import HOST
+
+START = 1_790_000_000
+RULES = "Größe " + words(2000)
+
+
+def conversation(build=claude, turns=4, **fields):
+    messages = [user(RULES)]
+    for turn in range(turns):
+        yield build(*messages, **fields)
+        messages += [assistant(f"answer {turn}"), user(words(500))]
+
+
+BODIES = list(conversation())
+TIMES = [START, START + 60, START + 120, START + 5000]  # the last comes after any lifetime
+ROWS = [{"time": time, "request": body} for time, body in zip(TIMES, BODIES, strict=True)]
+
+
+def jsonl(rows):
+    return "".join(f"{row if isinstance(row, str) else json.dumps(row, ensure_ascii=False)}\n" for row in rows)
+
+
+def figures(ran):
+    return {key: ran.json[key] for key in ("requests", "cost", "share", "losses", "skipped")}
+
+
+@pytest.fixture
+def replay(command, tmp_path):
+    def run_on(content, *options, as_json=True):
+        path = tmp_path / "traffic.jsonl"
+        path.write_bytes(content if isinstance(content, bytes) else jsonl(content).encode())
+        return command("replay", path, *options, *["--json"] * as_json)
+
+    return run_on
+
+
+@pytest.fixture
+def clean(replay):
+    return figures(replay(ROWS))
+
+
+def test_the_bills_follow_the_price_list(replay):
+    result = replay([claude(user(RULES))] * 3).json
+    dollars = result["tokens"] * 3 / 1e6
+    once_written_twice_read = dollars * (1.25 + 0.1 + 0.1) / 3
+    assert result["tokens"] == pytest.approx(6000, rel=0.02)
+    assert result["cost"]["no_caching"] == result["cost"]["as_sent"] == pytest.approx(dollars)
+    assert result["cost"]["fixed"] == pytest.approx(once_written_twice_read)
+    assert result["hit_rate"]["fixed"] == pytest.approx(2 / 3, abs=0.001)
+    assert result["share"]["adaptive"] < 0.8
+
+
+def test_the_clients_own_markers_count_as_sent(replay):
+    shares = replay(list(conversation(cache_control=MARK))).json["share"]
+    assert shares["as_sent"] == shares["fixed"] == shares["adaptive"] < 0.6
+
+
+def clocked(minute):
+    stamp = f"Now: {datetime.fromtimestamp(START + 60 * minute, UTC).isoformat()}"
+    body = list(conversation(turns=minute + 1, system=[text(RULES), text(stamp)]))[-1]
+    return {"time": START + 60 * minute, "request": body}
+
+
+def test_losses_are_listed_with_their_paths(replay):
+    rows = [clocked(minute) for minute in range(12)]
+    result = replay(rows).json
+    [loss] = result["losses"]["adaptive"]
+    assert (loss["cause"], loss["path"], loss["requests"]) == ("drift", "system[1]", 11)
+    assert loss["cost_lost"] > 0
+    assert result["share"]["adaptive"] < 1 < result["share"]["fixed"]
+    assert result["volatile"] == [{"kind": "timestamp", "path": "system[1]", "requests": 12}]
+
+    status, output, errors = replay(rows, as_json=False)
+    assert (status, errors) == (0, "")
+    assert all(word in output for word in ("As sent", "Fixed", "Adaptive", "modelled", "drift", "system[1]"))
+    assert max(map(len, output.splitlines())) <= 80
+    assert "…" not in output
+
+
+def test_a_session_id_lets_edited_history_be_named(replay):
+    bodies = [claude(user(opening + RULES), assistant("a"), user("b")) for opening in "xy"]
+    assert replay(bodies).json["losses"]["fixed"] == []
+    [loss] = replay([{"session_id": 7, "request": body} for body in bodies]).json["losses"]["fixed"]
+    assert (loss["cause"], loss["path"]) == ("drift", "messages[0]")
+
+
+def test_models_are_added_in_dollars_and_unpriced_ones_kept_apart(replay):
+    logs = BODIES, list(conversation(chat)), list(conversation(chat, model="house-[b]\x1b"))
+    sonnet, gpt, unpriced = (replay(rows).json for rows in logs)
+    mixed = [row for rows in logs for row in rows]
+    result = replay(mixed).json
+    assert unpriced["cost"] is None
+    assert unpriced["share"]["as_sent"] < 1
+    assert result["cost"] == pytest.approx({arm: cost + gpt["cost"][arm] for arm, cost in sonnet["cost"].items()})
+    assert result["share"]["fixed"] == round(result["cost"]["fixed"] / result["cost"]["no_caching"], 4)
+    assert [model["cost"] is None for model in result["models"]] == [False, False, True]
+    printed = replay(mixed, as_json=False).prose
+    assert r"house-[b]\x1b" in printed
+    assert "No price is listed for the model of 4 requests" in printed
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda time, body: {"timestamp": time * 1000, "body": json.dumps(body)},
+        lambda time, body: {"ts": str(time * 10**9), "request_body": body},
+        lambda time, body: {"time": time + 0.5, **body},
+        lambda time, body: {"@timestamp": f"{datetime.fromtimestamp(time, UTC):%FT%TZ}", "request": {"body": body}},
+        lambda time, body: {"time": f"{datetime.fromtimestamp(time, UTC):%F %T,%f}", "payload": body},
+        lambda time, body: {
+            "time": datetime.fromtimestamp(time, timezone(timedelta(hours=-(time % 7)))).isoformat(),
+            "request": {"url": "https://gateway.example/v1/messages?beta=true", "body": json.dumps(body)},
+        },
+        lambda time, body: {"startTime": time, "messages": [], "proxy_server_request": body, "path": "/llm"},
+        lambda time, body: {"time": time, "model": body["model"], "request": {"messages": body["messages"]}},
+    ],
+)
+def test_wrappers_and_times_in_any_common_form(replay, clean, wrap):
+    assert clean["losses"]["fixed"][0]["cause"] == "expired"
+    assert figures(replay(map(wrap, TIMES, BODIES))) == clean
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda lines: lines.encode("utf-8-sig"),
+        lambda lines: lines.encode("utf-16"),
+        lambda lines: lines.replace("\n", "\r\n \r\n").encode(),
+        lambda lines: lines.rstrip().encode(),
+        lambda lines: gzip.compress(lines[:99].encode()) + gzip.compress(lines[99:].encode()),
+        lambda lines: "".join(reversed(lines.splitlines(keepends=True))).encode(),
+    ],
+)
+def test_how_the_file_was_saved_changes_nothing(replay, clean, save):
+    assert figures(replay(save(jsonl(ROWS)))) == clean
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        {"path": "/model/us.anthropic.claude-sonnet-4-5-20250929-v1%3A0/invoke-with-response-stream"},
+        {"modelId": "us.anthropic.claude-sonnet-4-5-20250929-v1:0"},
+        {"path": "/v1/projects/p/locations/l/publishers/anthropic/models/claude-sonnet-4-5@20250929:rawPredict"},
+    ],
+)
+def test_bedrock_and_vertex_take_the_model_from_outside_the_body(replay, wrapper):
+    rows = [{**wrapper, "body": {"anthropic_version": "v", "messages": body["messages"]}} for body in BODIES]
+    result = replay(rows).json
+    assert result["requests"] == 4
+    assert result["cost"]["fixed"] < 0.6 * result["cost"]["as_sent"]
+
+
+def test_what_is_assumed_of_missing_times_is_said(replay):
+    assert "assumed to come 1 s apart" in replay(BODIES, as_json=False).prose
+    assert replay(BODIES).json["share"]["fixed"] < 0.6
+    assert replay(BODIES, "--gap", "4000").json["share"]["fixed"] == 1.25
+    assert not any("assumed" in note for note in replay(ROWS).json["notes"])
+
+
+@pytest.mark.parametrize("untimed", [0, 2])
+def test_a_line_without_a_time_stays_beside_its_neighbour(replay, clean, untimed):
+    ran = replay([row | {"time": None} if index == untimed else row for index, row in enumerate(ROWS)])
+    assert (ran.json["untimed"], ran.json["cost"]["fixed"]) == (1, clean["cost"]["fixed"])
+    assert "1 request had no time" in ran.json["notes"][0]
+
+
+def test_disorder_beyond_the_window_is_reported(replay, monkeypatch):
+    monkeypatch.setattr(timeline, "_WINDOW_REQUESTS", 1)
+    result = replay(ROWS[::-1]).json
+    assert (result["requests"], result["out_of_order"]) == (4, 2)
+    assert "Sort the file by time" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "reason"),
+    [
+        ('{"request": {"model"', "bad", "not JSON"),
+        ("null", "bad", "not a JSON object"),
+        ('{"a":' * 100_000, "bad", "nested too deeply"),
+        ('{"event": "started"}', "bad", "no request body"),
+        ('{"request": "caf\udce9"}', "bad", "not UTF-8"),
+        ({"body": json.dumps(BODIES[0])[:50]}, "bad", 'the string in "body" is not JSON'),
+        ({"messages": [user("Hello")]}, "bad", 'no "model"'),
+        ({"time": "01/02/2026", "request": BODIES[0]}, "bad", "01/02/2026"),
+        ({"time": float("nan"), "request": BODIES[0]}, "bad", "nan"),
+        ({"path": "/v1/messages/count_tokens", "request": BODIES[0]}, "not_covered", "token counting"),
+        ({"model": "text-embedding-3-small", "input": "Hello"}, "not_covered", "embeddings"),
+        ({"request": {"contents": []}}, "not_covered", "Gemini"),
+        ({"messages": [user([{"text": "Hello"}])]}, "not_covered", "Converse"),
+        ({"path": "/model/meta.llama3/invoke", "request": {"prompt": "Hello"}}, "not_covered", "InvokeModel"),
+        (claude(user([text("Hello", MARK)] * 5)), "refused", "A maximum of 4 blocks"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_skipped_line_is_named_and_spoils_no_other(replay, clean, line, kind, reason):
+    content = jsonl([ROWS[0], "", line, *ROWS[1:]]).encode(errors="surrogateescape")
+    ran = replay(content)
+    [skipped] = ran.json["skipped"]
+    assert (ran.status, ran.errors, skipped["kind"], skipped["count"], skipped["lines"]) == (0, "", kind, 1, [3])
+    assert reason in skipped["reason"]
+    assert ran.json["cost"] == clean["cost"]
+    assert "Skipped 1 line." in replay(content, as_json=False).output
+
+
+def test_a_line_over_the_limit_is_one_bad_line(replay, clean, monkeypatch):
+    for module in (log, records):
+        monkeypatch.setattr(module, "LONGEST_REQUEST", 20_000)
+    result = replay([claude(user("x" * 3_000_000)), "oops", *ROWS]).json
+    found = [(skipped["reason"], skipped["lines"]) for skipped in result["skipped"]]
+    assert found == [("longer than 20,000 characters", [1]), ("not JSON", [2])]
+    assert result["cost"] == clean["cost"]
+
+
+def test_a_gzip_file_that_is_cut_short_gives_what_it_holds(replay):
+    result = replay(gzip.compress(jsonl(ROWS).encode(), compresslevel=0)[:-500]).json
+    [skipped] = result["skipped"]
+    assert (result["requests"], skipped["lines"]) == (3, [4])
+    assert "cut short" in skipped["reason"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "it is empty"),
+        (json.dumps(ROWS), "jq -c '.[]'"),
+        (json.dumps(ROWS, indent=2), "jq -c '.[]'"),
+        (json.dumps(ROWS[0], indent=2), "pretty-printed"),
+        ('{"contents": []}', "line 1 is for an API that is not covered: Gemini"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_file_with_nothing_to_replay_is_trouble(replay, content, message):
+    status, output, errors = replay(content.encode())
+    assert (status, output) == (2, "")
+    assert message in errors
+
+
+def test_endless_reasons_and_models_make_a_bounded_report(replay):
+    rows = [chat(user("Hello"), model=f"m{number}") for number in range(300)]
+    result = replay(rows + [{"time": f"day {number}", **rows[0]} for number in range(300)]).json
+    assert len(result["models"]) == 201
+    assert sum(model["requests"] for model in result["models"]) == 300
+    assert len(result["skipped"]) == 21
+    assert (result["skipped"][-1]["count"], len(result["skipped"][-1]["lines"])) == (280, 100)
+
+
+def test_memory_does_not_grow_with_the_file(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(timeline, "_WINDOW_BYTES", 100_000)
+
+    def peak(count):
+        (tmp_path / "log").write_text(jsonl([claude(user(words(10_000)))] * count))
+        tracemalloc.start()
+        try:
+            assert command("replay", tmp_path / "log", "--json").json["requests"] == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)  # loads the price list
+    assert peak(200) < peak(20) + 2_000_000
+
+
+def test_a_live_gateways_settings_are_ignored_and_its_store_left_alone(replay, clean, monkeypatch):
+    with socket.create_server((HOST, 0)) as store:
+        url = f"redis://{HOST}:{store.getsockname()[1]}"
+        live = {"MODE": "observe", "PLACEMENT": "off", "HOLDOUT": "1", "AUTH_MODE": "oauth", "STORE": url}
+        for name, value in live.items():
+            monkeypatch.setenv(f"HEADROOM_MIDDLEWARE_{name}", value)
+        assert figures(replay(ROWS)) == clean
+        store.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            store.accept()
+
+
+def test_settings_that_shape_the_edits_are_followed_and_named(replay, monkeypatch):
+    expected = replay(list(conversation(chat, model="claude-sonnet-4-5", max_completion_tokens=9))).json["cost"]
+    monkeypatch.setenv("HEADROOM_MIDDLEWARE_MODEL_ALIASES", '{"smart": "claude-sonnet-4-5"}')
+    result = replay(list(conversation(chat, model="smart"))).json
+    assert result["cost"] == expected
+    assert any("HEADROOM_MIDDLEWARE_MODEL_ALIASES" in note for note in result["notes"])
+
+
+def test_a_wrong_setting_is_trouble(replay, monkeypatch):
+    monkeypatch.setenv("HEADROOM_MIDDLEWARE_MAX_TTL", "2h")
+    status, _, errors = replay(ROWS)
+    assert (status, errors.count("HEADROOM_MIDDLEWARE_MAX_TTL")) == (2, 1)
+
+
+def test_gzip_on_standard_input(clean):
+    status, output, errors = run("replay", "-", "--json", piped=gzip.compress(jsonl(ROWS).encode()))
+    assert (status, errors, json.loads(output)["cost"]) == (0, "", clean["cost"])
+
+
+def test_progress_goes_to_a_terminal_and_leaves_the_json_whole(tmp_path):
+    pty = pytest.importorskip("pty")
+    (tmp_path / "log").write_text(jsonl(ROWS), encoding="utf-8")
+    screen, terminal = pty.openpty()
+    shown = b""
+    with start("replay", tmp_path / "log", "--json", stderr=terminal, TERM="xterm") as process:
+        os.close(terminal)
+        with open(screen, "rb", buffering=0) as reader, suppress(OSError):  # how Linux says that the other end closed
+            while piece := reader.read(4096):
+                shown += piece
+        assert json.load(process.stdout)["requests"] == 4
+    assert b"Replayed 4 requests" in shown
+
+
+def test_without_the_extra_it_says_which_to_install():
+    status, _, errors = run("replay", "traffic.jsonl", prelude="sys.modules['rich'] = None")
+    assert status == 2
+    assert "pip install '.[cli]'" in errors
+
+
+def test_every_recorded_exchange_is_accounted_for(command, shared, recorded):
+    ran = command("replay", shared / "recorded" / "exchanges.jsonl.gz", "--json")
+    skipped = Counter()
+    for group in ran.json["skipped"]:
+        skipped[group["kind"]] += group["count"]
+    other_apis = sum(row["api"] in ("bedrock_converse", "gemini_generate") for row in recorded)
+    assert (ran.status, ran.errors) == (0, "")
+    assert skipped == {"not_covered": other_apis + 33, "refused": 1}  # 33 InvokeModel bodies are not Messages
+    assert ran.json["requests"] + skipped.total() == len(recorded)

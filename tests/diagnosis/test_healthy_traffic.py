@@ -188,6 +188,24 @@ def test_tokens_of_server_tools_are_not_expected_back(gateway):
     assert verdict([CLAUDE.post(app, turns) for turns in (1, 2, 3)][-1]) == "hit"
 
 
+@pytest.mark.xfail(reason="blames the provider")
+def test_the_passes_of_code_execution_are_not_expected_back(gateway):
+    """Claude sums the input of every pass, and its count of server tools leaves code execution out."""
+    tools = {"server_tool_use": {"web_fetch_requests": 0, "web_search_requests": 0}}
+    usages = iter([claude_usage(6, 20443, 574, **tools), claude_usage(4, 14714, 379, **tools)])
+    app = gateway(lambda call: document({"content": [{"type": "server_tool_use"}], "usage": next(usages)}))
+    assert verdict([CLAUDE.post(app, turns, cache_control=MARKER) for turns in (1, 2)][-1]) == "hit"
+
+
+@pytest.mark.xfail(reason="blames the provider for every token of the search results")
+def test_search_results_are_not_counted_as_lost(gateway):
+    usage = {"input_tokens": 8234, "input_tokens_details": {"cached_tokens": 0}}
+    app = gateway(lambda call: document({"output": [{"type": "web_search_call"}], "usage": usage}))
+    for _ in range(2):
+        outcome = GPT5_RESPONSES.post(app, ["Any news?"], system=None, tools=[{"type": "web_search"}])
+    assert not outcome.result.tokens_lost
+
+
 @named_or_not
 @pytest.mark.parametrize("field", ["previous_response_id", "conversation"])
 def test_server_side_history_is_not_drift(gateway, headers, field):

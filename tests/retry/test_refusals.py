@@ -1,0 +1,238 @@
+"""An edit is never the reason that a request fails: the retry, and the pause that follows."""
+
+import gzip
+import json
+
+import pytest
+
+from tests.support.conversations import (
+    BEDROCK,
+    CLAUDE,
+    CLAUDE_CHAT,
+    GPT4_CHAT,
+    GPT56_CHAT,
+    MARKER,
+    SYSTEM,
+    TOOLS,
+    counts,
+    dialogue,
+    document,
+    holders,
+    verdict,
+)
+from tests.support.harness import Answer
+
+NO_MARKERS = "messages.0.content.0.cache_control: Extra inputs are not permitted"
+ODD, USUAL = {"x-api-key": "sk-odd"}, {"x-api-key": "sk-usual"}
+
+
+def error(message, status=400):
+    return document({"error": {"message": message}}, status)
+
+
+def refusing(gateway, refusal=None, when=lambda call: b'"cache_control"' in call.body, **options):
+    app = gateway(lambda call: (refusal or error(NO_MARKERS)) if when(call) else app.emulate(call), **options)
+    return app
+
+
+def marked(outcome):
+    return b'"cache_control"' in outcome.calls[0].body
+
+
+@pytest.mark.parametrize(
+    ("api", "field", "refusal", "edit"),
+    [
+        (CLAUDE, "cache_control", error(NO_MARKERS), "markers"),
+        (CLAUDE, "cache_control", error("A maximum of 4 blocks with cache_control may be provided."), "markers"),
+        (CLAUDE, "cache_control", error("Not permitted:\ncache_control"), "markers"),
+        (CLAUDE, "cache_control", error("Unprocessable", 422), "markers"),
+        (
+            CLAUDE,
+            "cache_control",
+            Answer(400, [b"cache_", b"", b"control?"], {"content-type": "text/plain"}),
+            "markers",
+        ),
+        (
+            CLAUDE,
+            "cache_control",
+            Answer(
+                400, [gzip.compress(b"no cache_control")], {"content-type": "text/plain", "content-encoding": "gzip"}
+            ),
+            "markers",
+        ),
+        (BEDROCK, "cache_control", document({"message": "extraneous key [cache_control]"}, 400), "markers"),
+        (CLAUDE_CHAT, "cache_control", error(NO_MARKERS), "markers"),
+        (GPT4_CHAT, "prompt_cache_key", error("property 'prompt_cache_key' is unsupported"), "cache_key"),
+        (GPT4_CHAT, "prompt_cache_key", error("Unsupported parameter(s): `prompt_cache_key`"), "cache_key"),
+        (GPT4_CHAT, "prompt_cache_key", document([{"message": 'Unknown name "prompt_cache_key"'}], 400), "cache_key"),
+    ],
+    ids=range(11),
+)
+def test_a_refused_edit_is_withdrawn_reported_and_paused(gateway, caplog, api, field, refusal, edit):
+    app = refusing(gateway, refusal, lambda call: field.encode() in call.body)
+    outcome = api.post(app, 2)
+    first, second = outcome.calls
+    assert (outcome.status, second.body) == (200, outcome.sent)
+    assert second.headers == first.headers | {"content-length": str(len(outcome.sent))}
+    assert json.loads(b"".join(outcome.chunks))["usage"]
+    assert (outcome.result.edits, outcome.result.skip_reason) == ((), "refused")
+    assert edit in outcome.attributes["headroom.retry.refused_edits"]
+    assert counts(outcome)[0]
+    assert len(app.spans.get_finished_spans()) == app.total("headroom.requests") == 1
+    assert app.total("headroom.retries", {"headroom.edit": edit}) == 1
+    assert edit in caplog.text
+
+    assert [(len(each.calls), each.status) for each in (api.post(app, 3), api.post(app, headers=ODD))] == [(1, 200)] * 2
+
+
+def test_a_refused_breakpoint_is_withdrawn(gateway):
+    refusal = error("Unknown parameter: 'messages[0].content[0].prompt_cache_breakpoint'.")
+    app = refusing(gateway, refusal, lambda call: b"prompt_cache_breakpoint" in call.body)
+    outcomes = [GPT56_CHAT.post(app, dialogue(1, f"case {number}")) for number in range(6)]
+    assert {outcome.status for outcome in outcomes} == {200}
+    assert sum(len(outcome.calls) - 1 for outcome in outcomes) == 1
+
+
+def test_a_gateway_that_adds_a_fifth_marker(gateway):
+    def add_marker(call):
+        body = call.json()
+        body["tools"][0]["cache_control"] = MARKER
+        call.body = json.dumps(body).encode()
+        return app.emulate(call)
+
+    app = gateway(add_marker)
+    outcomes = [CLAUDE.post(app, turns) for turns in (3, 4)]
+    assert [(len(outcome.calls), outcome.status) for outcome in outcomes] == [(2, 200), (1, 200)]
+
+
+def test_a_refused_hour_leaves_five_minute_markers(gateway):
+    refusal = error("system.0.cache_control.ttl: Extra inputs are not permitted")
+    app = refusing(gateway, refusal, lambda call: b'"ttl"' in call.body)
+    turns = next(turns for turns in range(1, 30) if len(CLAUDE.post(app, turns, after=900).calls) == 2)
+    outcome = CLAUDE.post(app, turns + 1)
+    assert (len(outcome.calls), marked(outcome)) == (1, True)
+
+
+def test_a_lifetime_clash_with_the_gateways_own_marker(gateway):
+    refusal = error("messages.0.content.0.cache_control.ttl: a ttl='1h' cache_control block must not come after")
+    assert CLAUDE.post(refusing(gateway, refusal)).status == 200
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        error("max_tokens: too large"),
+        error("the request was throttled; no_cache_control and cache_controls are fine"),
+        error("ttl must be positive"),
+        error("prompt_cache_key is unsupported"),
+        Answer(400, []),
+        Answer(400, [b"x" * 2**16, b" cache_control"]),
+        Answer(400, [b"x" * 1000] * 200),
+        *(error(NO_MARKERS, status) for status in (200, 401, 403, 413, 429, 500)),
+    ],
+    ids=range(13),
+)
+def test_any_other_answer_is_the_clients(gateway, answer):
+    app = gateway(lambda call: answer)
+    outcome = CLAUDE.post(app)
+    assert (len(outcome.calls), outcome.status, outcome.chunks) == (1, answer.status, answer.chunks)
+    assert marked(CLAUDE.post(app))
+
+
+@pytest.mark.parametrize("status", [400, 422])
+@pytest.mark.parametrize(
+    ("options", "fields"), [({"retry_refused": False}, {}), ({"mode": "observe"}, {}), ({}, {"cache_control": MARKER})]
+)
+def test_no_retry_when_it_is_off_or_nothing_was_edited(gateway, status, options, fields):
+    outcome = CLAUDE.post(gateway(lambda call: error(NO_MARKERS, status), **options), **fields)
+    assert (len(outcome.calls), outcome.status) == (1, status)
+
+
+def test_a_complaint_about_the_clients_own_marker_is_not_retried(gateway):
+    outcome = CLAUDE.post(refusing(gateway), tools=TOOLS[::-1], cache_control=MARKER)
+    assert (outcome.result.edits, len(outcome.calls), outcome.status) == (("tool_order",), 1, 400)
+
+
+def test_a_long_refusal_is_judged_by_its_start(gateway):
+    outcome = CLAUDE.post(refusing(gateway, Answer(400, [b"cache_control ", *[b"x" * 1000] * 200])))
+    assert (outcome.status, len(outcome.chunks)) == (200, 1)
+
+
+@pytest.mark.parametrize("second", [error(NO_MARKERS + "!"), error("Invalid", 422), error("Down", 503)])
+def test_when_the_original_fails_too_its_answer_is_returned_and_nothing_is_learned(gateway, caplog, second):
+    answers = iter([error(NO_MARKERS), second])
+    app = gateway(lambda call: next(answers))
+    outcome = CLAUDE.post(app)
+    assert (len(outcome.calls), outcome.status, outcome.chunks) == (2, second.status, second.chunks)
+    assert caplog.records == []
+    app.answer = app.emulate
+    later = CLAUDE.post(app)
+    assert (marked(later), verdict(later)) == (True, "first_seen")
+
+
+def test_an_error_in_the_second_call_propagates(gateway):
+    def answer(call):
+        if b"cache_control" in call.body:
+            return error(NO_MARKERS)
+        raise LookupError
+
+    app = gateway(answer)
+    with pytest.raises(LookupError):
+        CLAUDE.post(app)
+    assert [span.attributes["error.type"] for span in app.spans.get_finished_spans()] == ["LookupError"]
+
+
+def test_a_pause_covers_one_edit_route_and_model_and_ends(gateway):
+    app = refusing(gateway)
+    assert CLAUDE.post(app).attributes["headroom.retry.paused_for"] == "route"
+    app.answer = app.emulate
+    assert CLAUDE.post(app, tools=TOOLS[::-1], headers=USUAL).result.edits == ("tool_order",)
+    assert CLAUDE.post(app).result.skip_reason == "paused"
+    assert marked(CLAUDE.post(app, model="claude-opus-5"))
+    assert marked(CLAUDE_CHAT.post(app))
+    assert marked(CLAUDE.post(app, system="New. " + SYSTEM, after=86400))
+
+
+def refusing_one_caller(gateway):
+    return refusing(gateway, when=lambda call: call.headers["x-api-key"] == "sk-odd" and b"cache_control" in call.body)
+
+
+def test_one_odd_caller_cannot_switch_caching_off_for_all(gateway):
+    app = refusing_one_caller(gateway)
+    CLAUDE.post(app, headers=USUAL)
+    assert CLAUDE.post(app, headers=ODD).attributes["headroom.retry.paused_for"] == "caller"
+    assert (marked(CLAUDE.post(app, 2, headers=USUAL)), marked(CLAUDE.post(app, 2, headers=ODD))) == (True, False)
+
+
+@pytest.mark.xfail(reason="it renews the route's pause each time that it lapses")
+def test_an_odd_caller_who_comes_first_cannot_keep_caching_off_for_all(gateway):
+    app, usual = refusing_one_caller(gateway), []
+    for minute in range(120):
+        CLAUDE.post(app, dialogue(1, f"odd {minute}"), headers=ODD, after=59)
+        usual.append(marked(CLAUDE.post(app, dialogue(1, f"usual {minute}"), headers=USUAL, after=1)))
+    assert sum(usual) > 60
+
+
+@pytest.mark.xfail(reason="one success keeps pauses to single callers for an hour")
+def test_a_route_that_starts_to_refuse_everyone_is_soon_paused_for_all(gateway):
+    app = gateway()
+    CLAUDE.post(app)
+    app.answer = lambda call: error(NO_MARKERS) if b"cache_control" in call.body else app.emulate(call)
+    outcomes = [CLAUDE.post(app, headers={"x-api-key": f"sk-{number}"}, after=10) for number in range(80)]
+    assert {outcome.status for outcome in outcomes} == {200}
+    assert sum(len(outcome.calls) == 2 for outcome in outcomes) < 40
+
+
+@pytest.mark.xfail(reason="every edit is paused")
+def test_a_422_that_names_nothing_leaves_the_tool_order_alone(gateway):
+    """No schema can object to an order, and to give it up changes the prefix of every conversation under way."""
+    app = refusing(gateway, error("Unprocessable", 422), lambda call: b"prompt_cache_key" in call.body)
+    assert len(GPT4_CHAT.post(app, tools=TOOLS[::-1]).calls) == 2
+    assert GPT4_CHAT.post(app, 2, tools=TOOLS[::-1]).result.edits == ("tool_order",)
+
+
+def test_the_markers_of_a_refused_request_are_not_remembered(gateway):
+    app = refusing(gateway)
+    assert "headroom.markers.paths" not in CLAUDE.post(app, 1).attributes
+    outcome = CLAUDE.post(app, 2)
+    assert (verdict(outcome), holders(outcome.json, "cache_control")) == ("not_marked", [])

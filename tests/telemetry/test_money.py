@@ -1,0 +1,131 @@
+"""Cost, saving and loss, worked out by hand from list prices in dollars for a million tokens.
+
+Sonnet 4.5: 3 in, 15 out, 0.30 read, 3.75 and 6 written; past 200,000 tokens 6, 22.50 and 0.60; regional Bedrock 1.1x.
+GPT-4o: 2.50 in, 10 out, 1.25 read. GPT-5.6 Terra: 2 in, 12 out, 0.20 read, 2.50 and 5 written.
+"""
+
+import pytest
+
+from tests.support.conversations import (
+    BEDROCK,
+    CLAUDE,
+    CLAUDE_CHAT,
+    GPT4_CHAT,
+    GPT56_CHAT,
+    GPT56_RESPONSES,
+    SESSION,
+    TOOLS,
+    VERTEX,
+    chat_usage,
+    claude_usage,
+    counts,
+    document,
+)
+
+
+def micro(dollars):
+    return None if dollars is None else round(dollars * 1e6, 6)
+
+
+_HOUR = {"ephemeral_5m_input_tokens": 1000, "ephemeral_1h_input_tokens": 3000}
+_HALF_DAY = {"cached_tokens": 0, "cache_write_tokens": 4000, "cache_write_tokens_details": {"ttl_12h_tokens": 4000}}
+
+
+@pytest.mark.parametrize(
+    ("api", "usage", "cost", "saving"),
+    [
+        (CLAUDE, claude_usage(1000), 3000 + 150, 0),
+        (CLAUDE, claude_usage(1000, 10000, 2000), 3000 + 3000 + 7500 + 150, 27000 - 1500),
+        (CLAUDE, claude_usage(0, 0, 4000), 15000 + 150, -3000),
+        (CLAUDE, claude_usage(0, 0, 4000, cache_creation=_HOUR), 3750 + 18000 + 150, -750 - 9000),
+        (CLAUDE, claude_usage(1000, 199_000), 3000 + 59700 + 150, 537_300),
+        (CLAUDE, claude_usage(1000, 300_000), 6000 + 180_000 + 225, 1_620_000),
+        (VERTEX, claude_usage(1000, 10000), 3000 + 3000 + 150, 27000),
+        (BEDROCK, claude_usage(1000, 10000), 3300 + 3300 + 165, 29700),
+        (CLAUDE_CHAT, chat_usage(13000, 10000, cache_write_tokens=2000), 3000 + 3000 + 7500 + 150, 27000 - 1500),
+        (GPT4_CHAT, chat_usage(3000, 2000), 2500 + 2500 + 100, 2500),
+        (GPT4_CHAT, {"prompt_tokens": 3000, "completion_tokens": 10}, 7500 + 100, None),
+        (GPT56_CHAT, chat_usage(13000, 10000, cache_write_tokens=2000), 2000 + 2000 + 5000 + 120, 18000 - 1000),
+        (GPT56_RESPONSES, {"input_tokens": 4000, "output_tokens": 0, "input_tokens_details": _HALF_DAY}, 20000, -12000),
+    ],
+    ids=range(13),
+)
+def test_cost_and_saving(gateway, api, usage, cost, saving):
+    app = gateway(lambda call: document({"usage": usage}))
+    outcome = api.post(app)
+    assert (micro(outcome.result.cost), micro(outcome.result.saving)) == (cost, saving)
+    assert micro(outcome.attributes["headroom.cost.usd"]) == micro(app.total("headroom.cost")) == cost
+    assert micro(outcome.attributes.get("headroom.cost.saving_usd")) == saving
+    assert micro(app.total("headroom.saving")) == (saving or 0)
+
+
+def test_the_model_that_answered_sets_the_price(gateway):
+    app = gateway(lambda call: document({"model": "gpt-4o-mini-2024-07-18", "usage": chat_usage(1000)}))
+    assert micro(GPT4_CHAT.post(app).result.cost) == 150 + 6
+
+
+@pytest.mark.parametrize(
+    ("region", "cost"),
+    [("us", 3300 + 165), pytest.param("global", 3000 + 150, marks=pytest.mark.xfail(reason="priced as regional"))],
+)
+def test_bedrocks_price_follows_the_path_though_claude_answers_with_its_plain_name(gateway, region, cost):
+    app = gateway(lambda call: document({"model": "claude-sonnet-4-5-20250929", "usage": claude_usage(1000)}))
+    outcome = app.post(BEDROCK.path.replace("/us.", f"/{region}."), BEDROCK.body())
+    assert micro(outcome.result.cost) == cost
+
+
+@pytest.mark.parametrize(
+    ("model", "cost"),
+    [
+        ("anthropic/claude-sonnet-4.5", 3150),
+        ("vertex_ai/claude-sonnet-4-5@20250929", 3150),
+        ("azure/gpt-4o", 2600),
+        pytest.param(f"bedrock/{BEDROCK.model}", 3465, marks=pytest.mark.xfail(reason="gets no price")),
+    ],
+)
+def test_names_as_litellm_and_openrouter_spell_them(gateway, model, cost):
+    app = gateway(lambda call: document({"usage": chat_usage(1000)}))
+    assert micro(CLAUDE_CHAT.post(app, model=model).result.cost) == cost
+
+
+@pytest.mark.xfail(reason="priced as five minutes")
+def test_an_hours_write_is_priced_as_one_when_the_usage_has_no_split(gateway):
+    """OpenRouter reports the total alone, and so can Bedrock."""
+    app = gateway(lambda call: document({"usage": claude_usage(0, 0, 4000)}))
+    outcome = CLAUDE.post(app, cache_control={"type": "ephemeral", "ttl": "1h"})
+    assert micro(outcome.result.cost) == 24000 + 150
+
+
+def test_an_unknown_model_gets_tokens_and_no_dollars(gateway):
+    app = gateway(lambda call: document({"usage": chat_usage(3000, 2000)}))
+    outcome = GPT4_CHAT.post(app, model="house-model")
+    assert counts(outcome)[:3] == (3000, 10, 2000)
+    assert not [name for name in outcome.attributes if name.startswith("headroom.cost")]
+    assert app.points("headroom.cost") == app.points("headroom.saving") == []
+
+
+@pytest.mark.parametrize(
+    ("api", "usages", "lost"),
+    [
+        (CLAUDE, [claude_usage(0, 0, 4000), claude_usage(0, 0, 4600)], 4000 * (3.75 - 0.3)),
+        (CLAUDE, [claude_usage(0, 0, 4000), claude_usage(4600)], 4000 * (3 - 0.3)),
+        (GPT4_CHAT, [chat_usage(4000), chat_usage(4600)], 4000 * (2.5 - 1.25)),
+    ],
+    ids=["written_again", "sent_plain", "openai"],
+)
+def test_a_miss_costs_what_was_paid_over_a_read(gateway, api, usages, lost):
+    answers = iter(usages)
+    app = gateway(lambda call: document({"usage": next(answers)}))
+    api.post(app, 1, headers=SESSION)
+    outcome, cause = api.post(app, 2, tools=TOOLS[1:], headers=SESSION), {"headroom.cache.miss_cause": "drift"}
+    assert outcome.result.tokens_lost == app.total("headroom.tokens.lost", cause) == 4000
+    assert micro(outcome.attributes["headroom.cost.lost_usd"]) == micro(app.total("headroom.cost.lost", cause)) == lost
+
+
+def test_the_saving_agrees_with_the_emulated_providers_bill(gateway):
+    app = gateway()
+    for turns in range(1, 15):
+        CLAUDE.post(app, turns, after=900 if turns > 4 else 5, stream=bool(turns % 2))
+    provider = app.upstream.provider
+    assert app.total("headroom.edits", {"headroom.edit": "long_ttl"})
+    assert app.total("headroom.saving") == pytest.approx((provider.uncached - provider.bill) * 3e-6)

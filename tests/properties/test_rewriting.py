@@ -54,6 +54,8 @@ def test_a_damaged_body_is_passed_on_as_sent_or_keeps_its_meaning(gateway, diale
     front = gateway(accept, placement="fixed")
     for _ in range(EXAMPLES):
         whole = spelling(random)(any_request(random, *dialect))
+        # Damage can rename a schema, and its property of that name would then pass for a marker.
+        whole = whole.replace(b"cache_control", b"cache")
         front.post(dialect[0], whole)
         for _ in range(3):
             at = random.choice([at for at, byte in enumerate(whole) if byte in b'{}[]:,"\\'])

@@ -1,41 +1,144 @@
-"""What a request means, by the standard json module: all that is left once the permitted edits are undone."""
+"""Judge whether a forwarded body means what the sent one did. It shares no code with the middleware.
+
+Allowed: another order of tools, another order of a tool's own keys and of those in its input schema, added cache
+fields, and a string respelled as one marked text block. All else must be equal, key order included.
+"""
 
 import json
 import re
+from collections import Counter
+from dataclasses import dataclass
 from decimal import Decimal
 
-_MARKERS = ("cache_control", "prompt_cache_breakpoint")
+_MARKER_FIELDS = ("cache_control", "prompt_cache_breakpoint")
+_SCHEMA_FIELDS = ("input_schema", "parameters")
+_MARKER_SITE = re.compile(r"|(tools|system|messages)\[\d+]|(messages|input)\[\d+]\.content\[\d+]")
+_RESPELLABLE = re.compile(r"system|(messages|input)\[\d+]\.content")
+_FREE_FORM = re.compile(r".+\.(input|input_schema|parameters|input_examples|output_schema|schema)|metadata")
 
 
-def meaning(body):
-    """Equal for two bodies that differ only in tool order, key order, cache fields and strings respelled as blocks."""
-    request = _unmarked(json.loads(body, parse_int=_number, parse_float=_number), "system")
-    if request.get("prompt_cache_key") is None or isinstance(request["prompt_cache_key"], str):
-        request.pop("prompt_cache_key", None)
-    if isinstance(request.get("tools"), list):
-        request["tools"] = sorted(json.dumps(_unmarked(tool), sort_keys=True) for tool in request["tools"])
-    for field in ("messages", "input"):
-        if isinstance(request.get(field), list):
-            request[field] = [_unmarked(message, "content") for message in request[field]]
-    return json.dumps(request, sort_keys=True)
+@dataclass(frozen=True)
+class _Number:
+    """Unlike Python's own numbers, never equal to a boolean and never rounded."""
+
+    value: Decimal
+    whole: bool
 
 
-def _number(text):
-    """Exact, and told apart from a string and from a boolean."""
-    digits, exponent = re.fullmatch(r"([^eE]+)[eE]?(.*)", text).groups()
-    sign, figures, shift = Decimal(digits).as_tuple()
-    written = "".join(map(str, figures))
-    kept = written.rstrip("0")
-    return {"\0number": [sign, kept, kept and shift + len(written) - len(kept) + int(exponent or 0)]}
+def marker_paths(value, path=""):
+    """The objects that hold a marker, in the order written. The body itself is ""."""
+    if isinstance(value, list):
+        return [found for index, item in enumerate(value) for found in marker_paths(item, f"{path}[{index}]")]
+    if not isinstance(value, dict) or _FREE_FORM.fullmatch(path):
+        return []
+    nested = [found for key, item in value.items() for found in marker_paths(item, _join(path, key))]
+    return nested + [path for field in _MARKER_FIELDS if value.get(field) is not None]
 
 
-def _unmarked(holder, field=None):
-    if not isinstance(holder, dict):
-        return holder
-    holder = {name: value for name, value in holder.items() if name not in _MARKERS}
-    if isinstance(holder.get(field), list):
-        blocks = holder[field] = list(map(_unmarked, holder[field]))
-        match blocks:
-            case [{"type": "text" | "input_text", "text": str(text), **others}] if not others:
-                holder[field] = text
-    return holder
+def assert_same_meaning(sent, forwarded):
+    if sent == forwarded:
+        return
+    before, after = _load(sent), _load(forwarded)
+    theirs = marker_paths(before)
+    if theirs:
+        assert len(marker_paths(after)) == len(theirs), "a marker was added beside the client's, or one was lost"
+    else:
+        assert len(marker_paths(after)) <= 4, "too many markers"
+    if before.get("prompt_cache_key") is None:
+        before.pop("prompt_cache_key", None)
+        assert len(after.pop("prompt_cache_key", None) or "") <= 64, "the cache key is too long"
+    if before.get("tools") and not any(path.startswith("tools") for path in theirs):
+        forced = len(before["tools"]) == 1 and _forces(before.get("tool_choice"))
+        old, new = (_tool_set(body["tools"], forced, "input" in before) for body in (before, after))
+        assert old == new, "the tools differ"
+        before["tools"] = after["tools"] = None
+    _compare(before, after, "", may_mark=not theirs)
+
+
+def _load(raw):
+    return json.loads(
+        raw.decode(),
+        parse_int=lambda digits: _Number(Decimal(digits), whole=True),
+        parse_float=lambda digits: _Number(Decimal(digits), whole=False),
+        object_pairs_hook=_without_repeats,
+    )
+
+
+def _without_repeats(pairs):
+    assert len(dict(pairs)) == len(pairs), "an edited body repeats a key"
+    return dict(pairs)
+
+
+def _join(path, key):
+    return f"{path}.{key}" if path else key
+
+
+def _compare(before, after, path, may_mark):
+    if isinstance(before, str) and isinstance(after, list) and _RESPELLABLE.fullmatch(path):
+        assert marker_paths(after), f"{path} was respelled for no marker"
+        before = [{"type": "input_text" if path.startswith("input") else "text", "text": before}]
+    assert type(before) is type(after), f"{path} changed type"
+    if isinstance(before, dict):
+        added = _MARKER_FIELDS if may_mark and _MARKER_SITE.fullmatch(path) else ()
+        keys = [key for key in before if key not in added]
+        assert keys == [key for key in after if key not in added], f"the keys of {path or 'the body'} differ"
+        for key in keys:
+            _compare(before[key], after[key], _join(path, key), may_mark)
+    elif isinstance(before, list):
+        assert len(before) == len(after), f"{path} changed length"
+        for index, pair in enumerate(zip(before, after, strict=True)):
+            _compare(*pair, f"{path}[{index}]", may_mark)
+    else:
+        assert before == after, f"{path} changed"
+
+
+def _forces(choice):
+    if isinstance(choice, dict):
+        allowed = choice.get("allowed_tools")
+        mode = (allowed if isinstance(allowed, dict) else choice).get("mode")
+        return choice.get("type") in ("tool", "any", "function", "custom") or mode == "required"
+    return choice in ("required", "any")
+
+
+def _tool_set(tools, forced, strict_by_default):
+    return frozenset(Counter(_tool(tool, forced, strict_by_default) for tool in tools).items())
+
+
+def _tool(tool, forced, strict_by_default):
+    strict = strict_by_default if tool.get("strict") is None else tool["strict"]
+    members = {}
+    for key, value in tool.items():
+        if key in ("function", "custom"):
+            members[key] = _tool(value, forced, strict_by_default)
+        elif key == "tools" and tool.get("type") == "namespace":
+            members[key] = _tool_set(value, False, strict_by_default)
+        elif key in _SCHEMA_FIELDS:
+            members[key] = _frozen(value, ordered=False), _property_orders(value) if strict or forced else None
+        elif key != "cache_control":
+            members[key] = _frozen(value, ordered=True)
+    return frozenset(members.items())
+
+
+def _frozen(value, ordered):
+    if isinstance(value, dict):
+        pairs = [(key, _frozen(item, ordered)) for key, item in value.items()]
+        return "object", tuple(pairs) if ordered else frozenset(pairs)
+    if isinstance(value, list):
+        return "array", tuple(_frozen(item, ordered) for item in value)
+    return value
+
+
+def _property_orders(schema, path=()):
+    """The names of every `properties`, in order, by where it stands."""
+    if isinstance(schema, list):
+        return frozenset().union(*(_property_orders(item, (*path, index)) for index, item in enumerate(schema)))
+    found = set()
+    for keyword, value in schema.items() if isinstance(schema, dict) else ():
+        if keyword in ("properties", "$defs", "definitions", "patternProperties") and isinstance(value, dict):
+            if keyword == "properties":
+                found.add((path, tuple(value)))
+            for name, member in value.items():
+                found |= _property_orders(member, (*path, keyword, name))
+        else:
+            found |= _property_orders(value, (*path, keyword))
+    return frozenset(found)

@@ -95,7 +95,7 @@ def _message(random, path, call, marker_rate):
     else:
         blocks = [text(words(random), type="text" if path == CHAT else "input_text") for _ in range(2)]
     content = random.sample(blocks, random.randint(1, 2))
-    if path != RESPONSES and content[0]["type"] == "text" and random.random() < marker_rate:
+    if path != RESPONSES and content[0].get("text") and random.random() < marker_rate:
         content[0]["cache_control"] = MARKER
     return speak(content)
 

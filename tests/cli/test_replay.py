@@ -14,7 +14,7 @@ import pytest
 from headroom_middleware._cli import records
 from headroom_middleware._cli.replay import log, timeline
 from tests.cli.processes import run, start
-from tests.emulator.bodies import MARK, assistant, chat, claude, text, user, words
+from tests.emulator.bodies import MARK, assistant, chat, claude, function, text, user, words
 from tests.support.servers import HOST
 
 START = 1_790_000_000
@@ -217,6 +217,30 @@ def test_a_skipped_line_is_named_and_spoils_no_other(replay, clean, line, kind, 
     assert reason in skipped["reason"]
     assert ran.json["cost"] == clean["cost"]
     assert "Skipped 1 line." in replay(content, as_json=False).output
+
+
+def test_requests_that_the_middleware_cannot_read_are_billed_as_sent(replay):
+    result = replay(conversation(temperature="warm")).json
+    assert result["share"]["fixed"] == result["share"]["as_sent"]
+    assert any("could not read 4 requests (wrong_shape)" in note for note in result["notes"])
+
+
+def test_tokens_are_estimated_from_utf8_bytes(replay):
+    assert replay([claude(user("я" * 4000))]).json["tokens"] == pytest.approx(2000, rel=0.01)
+
+
+def test_shuffled_tools_are_one_loss_that_the_middleware_removes(replay):
+    orders = "abc", "acb", "bac", "bca"
+    bodies = conversation(chat)
+    rows = [body | {"tools": list(map(function, order))} for body, order in zip(bodies, orders, strict=True)]
+    losses = replay(rows).json["losses"]
+    assert [(loss["cause"], loss["path"], loss["requests"]) for loss in losses["as_sent"]] == [("drift", "tools", 3)]
+    assert losses["adaptive"] == []
+
+
+@pytest.mark.xfail(reason="a marker is spliced into an empty object with a leading comma")
+def test_an_empty_tool_is_still_json_once_marked(replay):
+    assert replay([*ROWS, claude(user(RULES), tools=[{}])]).json["skipped"] == []
 
 
 def test_a_line_over_the_limit_is_one_bad_line(replay, clean, monkeypatch):

@@ -23,6 +23,7 @@ _PATHS: dict[Api, str] = {
     "bedrock_invoke": "/model/{model}/invoke",
     "vertex_predict": "/publishers/anthropic/models/{model}:rawPredict",
 }
+_AZURE_PATH = "/openai/deployments/{model}/chat/completions"
 _MODEL_IN_PATH = ("bedrock_invoke", "vertex_predict")
 _LONGEST_MODEL = 2048  # a Bedrock ARN
 
@@ -93,9 +94,10 @@ def as_call(record: Record, api: Api) -> Call:
         body = {**body, "model": model}
     else:
         raise Unreadable('no "model"')
-    if len(model) > _LONGEST_MODEL:
+    quoted = quote(model, safe="", errors="replace")
+    if len(quoted) > _LONGEST_MODEL:
         raise Unreadable(f'"model" is longer than {_LONGEST_MODEL:,} characters')
-    path = _path(record) if endpoint else _PATHS[api].format(model=quote(model, safe="", errors="replace"))
+    path = (_AZURE_PATH if endpoint and endpoint.deployment else _PATHS[api]).format(model=quoted)
     try:
         return Call(api, path, model, json.dumps(body).encode(), record.session)
     except RecursionError:

@@ -62,7 +62,7 @@ def lay_out(call: Call, *, sort_tools: bool) -> Layout:
     try:
         api, prompt = PromptReader(settings).read(call.body, route, caller)
     except UnreadableError as error:
-        wrong_shape = f"not a well-formed {api_name(call.api)} request (if it is for another API, use --api)"
+        wrong_shape = f"not a well-formed {api_name(call.api)} request: a field has the wrong type, or it needs --api"
         raise Unreadable(_UNREADABLE.get(error.args[0], wrong_shape)) from None
     tools = prompt.tools
     chain = Chain(api, prompt, caller.account, (tools.stable if sort_tools else tools.sent) if tools else None)

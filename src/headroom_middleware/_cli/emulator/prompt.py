@@ -41,7 +41,8 @@ class Prompt:
 
     def append(self, role: object, content: object) -> None:
         """Add a block. The order of keys in `content` is part of its identity."""
-        text = _LARGE_ATTACHMENT.sub(_stand_in, json.dumps([role, content]).encode())
+        encoded = json.dumps([role, content], ensure_ascii=False).encode(errors="surrogatepass")
+        text = _LARGE_ATTACHMENT.sub(_stand_in, encoded)
         self._chain.update(text)
         self.blocks.append(Block(text, self._chain.digest(), self.tokens, self.tokens + len(text) // BYTES_PER_TOKEN))
 

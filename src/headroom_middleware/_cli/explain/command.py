@@ -22,7 +22,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise Trouble("only one of the two requests can come from standard input")
     records = [(name, _read(name)) for name in names]
     api = API_NAMES[arguments.api] if arguments.api else _common_api(records)
-    comparison = compare(*(_side(name, record, api) for name, record in records))
+    try:
+        comparison = compare(*(_side(name, record, api) for name, record in records))
+    except RecursionError:
+        raise Trouble("the requests are nested too deeply to compare") from None
     if arguments.json:
         print(json.dumps(as_json(comparison, api_name(api)), indent=2))
     else:

@@ -120,7 +120,7 @@ def _last_message_advice(layout: Layout, opening: int, ending: int) -> str:
         return "Nothing to do: a new question is expected here, and the provider caches what comes before it."
     return (
         "Nothing to change: a new question is expected here. What comes before it is read from the cache "
-        "if a marker ends it, and the middleware places one."
+        "once a marker ends it; the middleware adds markers to requests that have none."
     )
 
 

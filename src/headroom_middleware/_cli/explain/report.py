@@ -78,12 +78,13 @@ def _describe(difference: Difference, subject: str, tokens: int) -> Iterator[Ren
     yield plain(f"{subject} at {place}: {_CAUSES.get(difference.cause, difference.cause)}.", "bold")
     yield from (Text(), _diff(difference.excerpt), Text())
     facts = Table.grid(Column(style="bold", no_wrap=True), Column(), padding=(0, 2))
-    facts.add_row("Shared", f"about {difference.shared_tokens:,} of B's {tokens:,} tokens")
+    shared = f"about {difference.shared_tokens:,}" if difference.shared_tokens else "none"
+    facts.add_row("Shared", f"{shared} of B's {tokens:,} tokens")
     facts.add_row("Lost", _loss(difference))
     if difference.absorbed:
         facts.add_row("Middleware", Text("absorbs this: after its sort, both have the same tools", "green"))
     else:
-        facts.add_row("Middleware", "does not absorb this")
+        facts.add_row("Middleware", "does not absorb this" if difference.tokens_lost else "leaves this as it is")
         facts.add_row("Advice", plain(difference.advice))
     yield from (facts, Text())
 

@@ -9,6 +9,7 @@ from ..records import Json
 Texts = tuple[str | None, str | None]
 
 _STEP = re.compile(r"\[(\d+)\]|(\w+)")
+_TEXT_TYPES = ("text", "input_text", "output_text")
 _MARKERS = ("cache_control", "prompt_cache_breakpoint")
 
 
@@ -83,7 +84,7 @@ def _as_texts(a: Any, b: Any) -> Texts:
 
 
 def _as_text(value: Any, *, sort_keys: bool) -> str | None:
-    if isinstance(value, dict) and value.keys() == {"type", "text"}:
+    if isinstance(value, dict) and value.keys() == {"type", "text"} and value["type"] in _TEXT_TYPES:
         value = value["text"]
     if value is None or isinstance(value, str):
         return value

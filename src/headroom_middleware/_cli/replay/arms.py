@@ -59,8 +59,8 @@ class Arm:
             self._verdict = self._provider.serve(api, json.load(environ["wsgi.input"]), self._now, model=model)
             # With no output, the cost that the middleware reports is that of the prompt alone.
             reply = answer(common.Call({}, model, False, self._verdict, output_tokens=0))
-        except (Refused, RecursionError) as error:
-            self._verdict = error if isinstance(error, Refused) else Refused("nested too deeply")
+        except (Refused, json.JSONDecodeError, RecursionError) as error:
+            self._verdict = error if isinstance(error, Refused) else Refused(f"The body cannot be parsed: {error}")
             reply = refuse(self._verdict)
         start_response(f"{reply.status} {HTTPStatus(reply.status).phrase}", [("Content-Type", reply.content_type)])
         return reply.chunks

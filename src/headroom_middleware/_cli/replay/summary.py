@@ -23,7 +23,11 @@ def notes(totals: Totals, timeline: Timeline) -> list[str]:
         f"No price is listed for the model of {counted(unpriced, 'request')}, so the dollars leave that out. "
         "If the name is your gateway's own, map it in HEADROOM_MIDDLEWARE_MODEL_ALIASES."
     )
-    return [*timeline.notes(), *([pricing] if unpriced else []), *environment_notes(), _METHOD]
+    unread = [
+        f"The middleware could not read {counted(requests, 'request')} ({reason}), and changed nothing there."
+        for reason, requests in totals.unread.items()
+    ]
+    return [*timeline.notes(), *unread, *([pricing] if unpriced else []), *environment_notes(), _METHOD]
 
 
 def as_json(totals: Totals, skipped: Skipped, timeline: Timeline) -> Json:

@@ -44,6 +44,7 @@ class Totals:
         self.requests = 0
         self.tokens = 0
         self._read: Counter[str] = Counter()
+        self.unread: Counter[str] = Counter()  # requests that the middleware could not read, by its reason
         self.volatile: Counter[tuple[str, str]] = Counter()  # requests, by kind and path
         self._bills: dict[tuple[str, bool], Bill] = {}
         self._losses: dict[str, dict[tuple[str, str | None], Loss]] = {arm: {} for arm in ARMS}
@@ -52,6 +53,8 @@ class Totals:
         usage, result = outcomes["as_sent"]
         self.requests += 1
         self.tokens += usage.prompt_tokens
+        if result.affinity_key is None:
+            self.unread[str(result.skip_reason)] += 1
         price = _input_price(result)
         key = model, price is not None
         if key not in self._bills and len(self._bills) >= _MOST_MODELS:
@@ -93,8 +96,7 @@ class Totals:
     def _add_loss(losses: dict[tuple[str, str | None], Loss], result: Result) -> None:
         if not result.miss_cause or not result.tokens_lost:
             return
-        drift = result.drift if result.miss_cause == "drift" else None
-        key = result.miss_cause, drift.path if drift else None
+        key = result.miss_cause, _path(result)
         if key not in losses and len(losses) >= _MOST_PLACES:
             key = result.miss_cause, None
         loss = losses.setdefault(key, Loss(*key))
@@ -104,6 +106,13 @@ class Totals:
             loss.cost = (loss.cost or 0) + result.cost_lost
         if result.tokens_lost > loss.most_lost:
             loss.most_lost, loss.advice = result.tokens_lost, _advice(result)
+
+
+def _path(result: Result) -> str | None:
+    if result.miss_cause != "drift" or result.drift is None:
+        return None
+    # Which tool of a shuffled list moved first is chance, and would split one habit over many rows.
+    return "tools" if result.drift.cause == "tools_reordered" else result.drift.path
 
 
 def _advice(result: Result) -> str | None:

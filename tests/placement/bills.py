@@ -1,0 +1,76 @@
+"""Modelled input bills, as a share of the bill with no caching."""
+
+import asyncio
+import json
+import zlib
+from collections import defaultdict
+from hashlib import sha256
+from itertools import cycle
+
+import orjson
+
+from headroom_middleware import HeadroomMiddleware
+from headroom_middleware._cli.emulator import ProviderApp
+
+READ_PRICE = 0.1
+WRITE_PRICES = {300: 1.25, 3600: 2.0}
+
+
+def bill(requests, *, workers=1, virtual_keys=0, **settings):
+    """Workers take the requests in turn. With `virtual_keys`, that many callers share one upstream account."""
+    now = requests[0][0]
+    upstream = ProviderApp(clock=lambda: now, record=False)
+    apps = cycle([HeadroomMiddleware(upstream, clock=lambda: now, **settings) for _ in range(workers)])
+
+    async def send_all():
+        nonlocal now
+        for now, body in requests:  # noqa: B007
+            caller = virtual_keys and zlib.crc32(orjson.dumps(body["messages"][0])) % virtual_keys
+            await post(next(apps), orjson.dumps(body), b"sk-virtual-%d" % caller)
+            await asyncio.sleep(0.002 if "store" in settings else 0)  # real turns are seconds apart
+
+    asyncio.run(send_all())
+    return upstream.provider.bill / upstream.provider.uncached
+
+
+async def post(app, body, key):
+    async def receive():
+        return {"type": "http.request", "body": body}
+
+    async def send(message):
+        assert message.get("status", 200) == 200, "the provider refused a request"
+
+    scope = {"type": "http", "method": "POST", "path": "/v1/messages", "headers": [(b"x-api-key", key)]}
+    await app(scope, receive, send)
+
+
+def floor(requests):
+    """The bill of a policy that knows the future, has any number of markers, and no minimum."""
+    visits, tokens = defaultdict(list), {}
+    for now, body in requests:
+        prefix = sha256()
+        for block in _blocks(body):
+            rendered = json.dumps(block, sort_keys=True).encode()
+            prefix.update(rendered)
+            visits[prefix.digest()].append(now)
+            tokens[prefix.digest()] = len(rendered) // 4
+    cheapest = sum(_cheapest(times) * tokens[prefix] for prefix, times in visits.items())
+    return cheapest / sum(len(times) * tokens[prefix] for prefix, times in visits.items())
+
+
+def _blocks(body):
+    yield from (("tool", tool) for tool in sorted(body.get("tools", []), key=lambda tool: tool["name"]))
+    for message in ({"role": "system", "content": body.get("system", [])}, *body["messages"]):
+        content = message["content"]
+        for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+            yield message["role"], block
+
+
+def _cheapest(times):
+    """For one token that is sent at these times."""
+    best, held, before = 0.0, dict.fromkeys(WRITE_PRICES, float("inf")), times[0]
+    for now in times:
+        for lifetime, price in WRITE_PRICES.items():
+            held[lifetime] = min(best + price, held[lifetime] + READ_PRICE if now - before <= lifetime else float("inf"))
+        best, before = min(best + 1, *held.values()), now
+    return best

@@ -2,7 +2,8 @@
 
 import re
 from hashlib import sha256
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ._prompt.model import Json
 from ._response.usage import child
@@ -18,13 +19,15 @@ _SESSION_HEADERS = (
     "session_id",
     "thread-id",
     "conversation_id",
+    "conversation-id",
     "helicone-session-id",
     "x-session-affinity",
 )
+_NAMES_A_SESSION = re.compile("session|thread-id|conversation|litellm-trace")
 _CLAUDE_CODE_SESSION = re.compile(r'_session_([\w-]{1,128})$|"session_id"\s*:\s*"([^"]{1,128})"')
 
 
-class Caller(NamedTuple):
+class Caller(Struct, gc=False):
     id: bytes  # a digest of the credential
     key_prefix: str  # which provider's key it is, if any's
     account: str  # the same for all who share one upstream cache
@@ -32,7 +35,7 @@ class Caller(NamedTuple):
 
 def identify(headers: Headers, settings: Settings) -> Caller:
     secret = _credential(headers)
-    hashed = digest(secret)[:12]
+    hashed = sha256(secret.encode(errors="replace")).digest()[:12]
     prefix = next(filter(secret.startswith, _PROVIDER_KEYS), "")
     scope = settings.cache_scope
     if callable(scope) and (named := scope(headers)) is not None:
@@ -50,25 +53,22 @@ def _credential(headers: Headers) -> str:
     return headers.get("x-api-key") or headers.get("api-key") or authorization or headers.get("x-goog-api-key", "")
 
 
-def session_id(headers: Headers, fields: Json) -> str | None:
+def session_in_body(fields: Json) -> str | None:
     metadata = child(fields, "metadata")
-    conversation = child(fields, "conversation").get("id") or fields.get("conversation")
-    for named in (
-        fields.get("session_id"),
-        *map(headers.get, _SESSION_HEADERS),
-        fields.get("litellm_session_id"),
-        metadata.get("session_id"),
-        conversation,
-    ):
+    for named in (fields.get("session_id"), fields.get("litellm_session_id"), metadata.get("session_id")):
         if named and isinstance(named, str):
             return named
-    for name, value in headers.items():
-        if name.endswith("-session-id") and name.startswith("x-") and "parent" not in name and value:
-            return value
     user = metadata.get("user_id")
-    if isinstance(user, str) and (found := _CLAUDE_CODE_SESSION.search(user)):
-        return found[1] or found[2]
-    return headers.get("x-litellm-trace-id") or None
+    found = _CLAUDE_CODE_SESSION.search(user) if isinstance(user, str) else None
+    return found[1] or found[2] if found else None
+
+
+def session_id(headers: Headers, in_body: str | None) -> str | None:
+    if in_body or not _NAMES_A_SESSION.search("\n".join(headers)):
+        return in_body
+    vendors = (name for name in headers if name.startswith("x-") and name.endswith("-session-id"))
+    names = *_SESSION_HEADERS, *(name for name in vendors if "parent" not in name), "x-litellm-trace-id"
+    return next(filter(None, map(headers.get, names)), None)
 
 
 def subagent_id(headers: Headers) -> str:

@@ -94,7 +94,7 @@ class Exchange:
         except UnreadableError as error:
             self.skip(error.args[0])
             return None
-        hands_off = _gate.reason_to_only_observe(headers, auth, pipeline.settings)
+        hands_off = _gate.reason_to_only_observe(headers, auth, prompt.call, pipeline.settings)
         return Analysis(pipeline.settings, pipeline.state, api, prompt, route.path, headers, caller, hands_off)
 
     def rewrite(self, fetched: dict[bytes, Record] | None = None) -> bytes | None:
@@ -129,7 +129,7 @@ class Exchange:
         report = self.report
         report.refused = self.attempt("refusal", answer.blamed, self.result.edits) or ()
         if report.refused and report.analysis:
-            self.attempt("refusal", report.analysis.fall_back)
+            self.attempt("refusal", report.analysis.step_aside, "refused")
             self.rewrite()
         return bool(report.refused)
 
@@ -183,10 +183,11 @@ class Exchange:
         result.cache_read_tokens, result.cache_write_tokens = usage.read, usage.write
         provider, model = self.report.route.provider or "", ""
         if analysis:
-            provider, model = analysis.prompt.provider, analysis.prompt.model.name
+            provider, model = analysis.prompt.call.provider, analysis.prompt.call.model.name
             self.report.diagnosis = diagnosis = analysis.conclude(usage)
-            result.outcome, result.miss_cause, result.tokens_lost, result.advice = diagnosis[:4]
+            result.outcome, result.miss_cause = diagnosis.outcome, diagnosis.cause
+            result.tokens_lost, result.advice = diagnosis.tokens_lost, diagnosis.advice
             if pipeline.store:
-                pipeline.store.push(analysis.writes)
+                pipeline.store.push(analysis.for_the_store())
         if bill := pipeline.prices.bill(provider, model, usage, result.tokens_lost, pipeline.settings.clock()):
             result.cost, result.saving, result.cost_lost = bill

@@ -1,8 +1,10 @@
-"""Whose requests may be rewritten, judged from the headers alone."""
+"""Whose requests may be rewritten."""
 
 import re
 from typing import NamedTuple
 
+from ._apis.anthropic import MATCHED_BETAS
+from ._prompt.model import Call
 from ._settings import Headers, Settings
 
 _SELF_MANAGING_AGENT = re.compile(r"claude-cli/|claude-code/|codex[-_/ ]|githubcopilot", re.IGNORECASE)
@@ -45,7 +47,7 @@ def classify(headers: Headers, settings: Settings) -> Auth:
     return detected if chosen is None or detected.proven else Auth(chosen)
 
 
-def reason_to_only_observe(headers: Headers, auth: Auth, settings: Settings) -> str | None:
+def reason_to_only_observe(headers: Headers, auth: Auth, call: Call, settings: Settings) -> str | None:
     if settings.mode == "observe":
         return "observe"
     if headers.get("x-headroom", "").strip().lower() == "off":
@@ -54,6 +56,8 @@ def reason_to_only_observe(headers: Headers, auth: Auth, settings: Settings) -> 
         return auth.mode
     if headers.get("authorization", "").startswith("AWS4-") or not _BODY_SIGNATURES.isdisjoint(headers):
         return "signed_body"
+    if call.follow_ups_must_match or MATCHED_BETAS.search(headers.get("anthropic-beta", "")):
+        return "follow_up_must_match"
     return None
 
 

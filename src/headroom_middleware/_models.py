@@ -2,7 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from hashlib import sha256
 from typing import Literal
 
 MAX_NAME_LENGTH = 2048  # the longest Bedrock ARN
@@ -12,7 +13,7 @@ _CLAUDE = re.compile(
 )
 _OPENAI = re.compile(r"(?:(?:openrouter/)?openai/|azure/|ft:)?(gpt-\d.*|gpt-audio.*|chatgpt-.*|o\d(?:-.*)?|codex-.*)")
 _GPT_VERSION = re.compile(r"gpt-(\d)\.?(\d*)")
-_SNAPSHOT = re.compile(r"-(?:\d{4}-\d\d-\d\d|\d{8}|\d{4})$|:.*")
+_SNAPSHOT = re.compile(r"(?:-(?:\d{4}-\d\d-\d\d|\d{8}|\d{4}))?(?::.*|$)")
 
 # Below version 5, by (line, major, minor). The rest take 1,024.
 _CLAUDE_MINIMUMS = {
@@ -52,13 +53,17 @@ class CacheRules:
     implicit_write: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Model:
     name: str
     vendor: Literal["anthropic", "openai", "google"] | None  # "openai" only for the models that OpenAI hosts
     family: str
     version: tuple[int, int] = (0, 0)
     claude_rules: CacheRules = CacheRules("markers", minimum=1024)
+
+    @cached_property
+    def mark(self) -> bytes:
+        return sha256(self.name.encode()).digest()[:8]
 
 
 @lru_cache(maxsize=512)

@@ -71,6 +71,8 @@ def _cheapest(times):
     best, held, before = 0.0, dict.fromkeys(WRITE_PRICES, float("inf")), times[0]
     for now in times:
         for lifetime, price in WRITE_PRICES.items():
-            held[lifetime] = min(best + price, held[lifetime] + READ_PRICE if now - before <= lifetime else float("inf"))
+            held[lifetime] = min(
+                best + price, held[lifetime] + READ_PRICE if now - before <= lifetime else float("inf")
+            )
         best, before = min(best + 1, *held.values()), now
     return best

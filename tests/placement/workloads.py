@@ -192,7 +192,16 @@ def random_pauses(rng):
             yield now, request(system, messages)
 
 
-PLAIN = [agent_loop, shuffled_tools, clock_in_system, one_shot, retrieval, document_questions, slow_chat, sliding_window]
+PLAIN = [
+    agent_loop,
+    shuffled_tools,
+    clock_in_system,
+    one_shot,
+    retrieval,
+    document_questions,
+    slow_chat,
+    sliding_window,
+]
 AWKWARD = [habit_change, quick_then_slow, branching, wide_turns, two_applications]
 RANDOM = [random_reuse, random_pauses]
 

@@ -1,11 +1,12 @@
 """Anthropic Messages."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from .._models import CacheRules, Model
 from .._prompt.model import Carrier, Json
-from .._prompt.splice import expect
+from .._prompt.splice import UnreadableError, expect
 from .._response.usage import Usage, child, children
 from .base import Api, Level
 
@@ -14,7 +15,7 @@ _MARKABLE = frozenset(
     {"image", "document", "search_result", "container_upload", "compaction", "tool_addition", "tool_removal"}
 )
 _MATCHED_FIELDS = ("thread", "resumption", "fallback_credit_token")
-_MATCHED_BETAS = ("message-threads-", "resumption-", "fallback-credit-")
+MATCHED_BETAS = re.compile("message-threads-|resumption-|fallback-credit-")
 
 
 class AnthropicMessages(Api):
@@ -40,7 +41,7 @@ class AnthropicMessages(Api):
     }
 
     def provider(self, model: Model, path: str, key_prefix: str) -> str:
-        return "anthropic"
+        return {"openai": "openai", "google": "gcp.gemini"}.get(model.vendor or "", "anthropic")
 
     def cache_rules(self, model: Model, provider: str, fields: Json) -> CacheRules:
         # A gateway may translate this API for others. Gemini's host turns a marker into a billed cache object.
@@ -49,9 +50,9 @@ class AnthropicMessages(Api):
         return model.claude_rules
 
     def role(self, message: Json) -> str:
-        role = super().role(message)
-        if role != "system":
-            expect(message.get("content"), (str, list))
+        role = message.get("role")
+        if type(role) is not str or (message.get("content") is None and role != "system"):
+            raise UnreadableError("wrong_shape")
         return role
 
     def forces_tool(self, choice: Any) -> bool:
@@ -64,7 +65,7 @@ class AnthropicMessages(Api):
         if "clear_at" in message:
             return None
         if isinstance(block, str):
-            return Carrier.STRING if has_text(block) else None
+            return "string" if has_text(block) else None
         kind = block["type"]
         if kind == "text":
             markable = has_text(block["text"])
@@ -76,13 +77,11 @@ class AnthropicMessages(Api):
             markable = not unmarkable_calls or expect(block.get("tool_use_id"), str) not in unmarkable_calls
         else:
             markable = kind in _MARKABLE
-        return Carrier.BLOCK if markable else None
+        return "block" if markable else None
 
-    def follow_ups_must_match(self, fields: Json, headers: Mapping[str, str]) -> bool:
-        betas = f"{headers.get('anthropic-beta', '')} {fields.get('anthropic_beta', '')}"
-        return any(map(betas.__contains__, _MATCHED_BETAS)) or any(
-            fields.get(name) is not None for name in _MATCHED_FIELDS
-        )
+    def follow_ups_must_match(self, fields: Json) -> bool:
+        announced = MATCHED_BETAS.search(str(fields.get("anthropic_beta")))
+        return bool(announced) or any(fields.get(name) is not None for name in _MATCHED_FIELDS)
 
     def read_usage(self, document: Json, usage: Usage) -> None:
         starting = document.get("type") == "message_start"

@@ -92,10 +92,11 @@ class Api(ABC):
     def takes_cache_key(self, model: Model, provider: str, always: bool) -> bool:
         return False
 
-    def has_server_history(self, fields: Json) -> bool:
-        return False
+    def server_history(self, fields: Json) -> Any:
+        """What names the history that the provider holds, if it holds any."""
+        return None
 
-    def follow_ups_must_match(self, fields: Json, headers: Mapping[str, str]) -> bool:
+    def follow_ups_must_match(self, fields: Json) -> bool:
         return False
 
     @abstractmethod

@@ -90,7 +90,7 @@ class ClaudeOnChat(ChatCompletions):
             return _on_part(block)
         # A marker on a part would land inside `tool_result.content`, which Claude refuses.
         content = message["content"]
-        return Carrier.MESSAGE if block is content or block is content[-1] else None
+        return "message" if block is content or block is content[-1] else None
 
 
 class ClaudeOnOpenRouter(ClaudeOnChat):
@@ -102,9 +102,9 @@ class ClaudeOnOpenRouter(ClaudeOnChat):
 
 def _on_part(block: Json | str) -> Carrier | None:
     if isinstance(block, str):
-        return Carrier.STRING if has_text(block) else None
+        return "string" if has_text(block) else None
     markable = has_text(block["text"]) if block["type"] == "text" else block["type"] in ("image_url", "file")
-    return Carrier.BLOCK if markable else None
+    return "block" if markable else None
 
 
 _CLAUDE = ClaudeOnChat()

@@ -1,7 +1,7 @@
 """OpenAI Responses."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from .._models import Model
 from .._prompt.model import Carrier, Json
@@ -47,11 +47,11 @@ class Responses(OpenAIShaped):
         if message.get("role") not in ("user", "system", "developer"):
             return None
         if isinstance(block, str):
-            return Carrier.STRING if block else None
-        return Carrier.BLOCK if block["type"] in ("input_text", "input_image", "input_file") else None
+            return "string" if block else None
+        return "block" if block["type"] in ("input_text", "input_image", "input_file") else None
 
-    def has_server_history(self, fields: Json) -> bool:
-        return bool(fields.get("previous_response_id") or fields.get("conversation"))
+    def server_history(self, fields: Json) -> Any:
+        return fields.get("previous_response_id") or fields.get("conversation")
 
     def read_usage(self, document: Json, usage: Usage) -> None:
         response = child(document, "response") or document

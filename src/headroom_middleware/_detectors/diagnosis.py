@@ -1,6 +1,6 @@
 """Compare what the provider read with what it could have read, and say why they differ."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from .._response.usage import Usage
 from .._result import Drift
@@ -10,7 +10,7 @@ from .reuse import Reuse
 _TRAILING_TOKENS = 32  # providers add a few after the last block, and never cache them
 
 
-class Diagnosis(NamedTuple):
+class Diagnosis(Struct, frozen=True):
     outcome: str
     cause: str | None = None
     tokens_lost: int | None = None
@@ -46,9 +46,9 @@ def diagnose(
     usage: Usage, reuse: Reuse, watch: DriftWatch, markers: dict[int, int], chooser: str, in_flight: int
 ) -> Diagnosis:
     """`in_flight` is the deepest position that an unanswered request was writing when this one left."""
-    if usage.input is None or usage.read is None or usage.inconsistent:
+    if usage.input is None or usage.read is None:
         return _UNKNOWN
-    rules, read = reuse.chain.prompt.rules, usage.read
+    rules, read = reuse.chain.rules, usage.read
     drift = watch.drift if watch.drift and not watch.drift.absorbed else None
 
     position = max(reuse.seen, in_flight)
@@ -75,8 +75,9 @@ def diagnose(
     if lost <= rules.rounding:
         return Diagnosis(outcome, "first_seen", 0, "Nothing to do: no earlier request left a prefix to reuse.")
 
-    # An entry that holds nearly all of what is shared is the one that should have been read.
-    entries = [at for at, link in reuse.links.items() if link.lifetime and reuse.tokens(at, usage)[0] >= 0.9 * reusable]
+    # An entry that holds nearly all of what was lost is the one that should have been read.
+    enough = read + 0.9 * lost
+    entries = [at for at, link in reuse.links.items() if link.lifetime and reuse.tokens(at, usage)[0] >= enough]
     entry = max(entries, default=None)
     if entry is None or not reuse.reaches(entry, markers):
         if entry is None:

@@ -93,7 +93,7 @@ def _in_system(old: Branch, new: Branch, chain: Chain) -> Difference:
 def _in_messages(old: Branch, new: Branch, chain: Chain, last_message: bool) -> Difference | None:
     history = chain.prompt.history
     count, expected = (old.messages, old.whole) if last_message else (old.messages - 1, old.settled)
-    if chain.prompt.server_history or count <= 0 or (new.messages >= count and history.digest(count) == expected):
+    if chain.prompt.call.server_history or count <= 0 or (new.messages >= count and history.digest(count) == expected):
         return None
     index = _first_mismatch(old.message_marks, new.message_marks) // MARK_BYTES
     if index == new.messages and not last_message:

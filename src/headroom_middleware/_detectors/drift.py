@@ -1,12 +1,12 @@
 """Whether a request continues its conversation, and if not, where it first departs."""
 
-from hashlib import sha256
+from collections.abc import Iterator
 
 from .._prompt.chain import Chain
 from .._prompt.model import MARK_BYTES
 from .._result import Drift
 from .._stores.memory import Memory
-from .._stores.records import CONVERSATION, LINK, Branch, Conversation, Link, Writes
+from .._stores.records import CONVERSATION, Branch, Conversation, Writes
 from .difference import Difference, first_difference
 
 MAX_BRANCHES = 4
@@ -15,92 +15,92 @@ _RECENT_TURNS = 6  # how many turns another worker may have served before we los
 # What a branch keeps in order to name a change. Past these a change is still seen, but placed at the limit.
 _MAX_MESSAGES = 1024
 _MAX_TOOLS = 512
-_MAX_SYSTEM_BLOCKS = 64
-_MAX_LINE_BYTES = 4096 * MARK_BYTES
 
 
 class DriftWatch:
     """One request's place in its conversation."""
 
-    def __init__(self, chain: Chain, caller: bytes, session: bytes | None, now: float) -> None:
-        self.status = "first_seen"
-        self.drift: Drift | None = None
-        self.previous: Branch | None = None
-        self.branch = branch_of(chain, now)
-        self._chain, self._named = chain, session is not None
+    status = "first_seen"
+    drift: Drift | None = None
+    previous: Branch | None = None
 
+    def __init__(self, chain: Chain, memory: Memory, caller: bytes, session: bytes | None, now: float) -> None:
+        self.branch = branch_of(chain, now)
+        self._chain, self._memory, self._caller, self._named = chain, memory, caller, session is not None
         # A conversation without a name is kept under its messages, where its next turn will look.
-        blocks = chain.prompt.history.blocks
-        self._earlier_turns: list[tuple[bytes, int]] = []
-        self._key: bytes | None = None
-        if session is not None:
-            self._key = CONVERSATION + caller + session
-        elif blocks and not chain.prompt.server_history:
-            self._key = CONVERSATION + caller + blocks[-1].digest
-            ends = reversed(chain.turn_ends(_RECENT_TURNS))
-            self._earlier_turns = [(CONVERSATION + caller + chain.blocks[end].digest, end) for end in ends]
+        name = session or self.branch.whole
+        self._key = name and caller + name
 
     def keys(self) -> list[bytes]:
-        return [self._key, *(key for key, _ in self._earlier_turns)] if self._key else []
+        return [CONVERSATION + key for key in {self._key, *(key for key, _ in self._places())}] if self._key else []
 
-    def recall(self, memory: Memory) -> None:
-        if self._key is None:
+    def _places(self) -> Iterator[tuple[bytes, int]]:
+        """Where an earlier request of this conversation would be kept, and the position at which it ended."""
+        if self._named:
+            yield self._key, -1
+        else:
+            history = self._chain.prompt.history
+            for end in history.turn_ends[: -_RECENT_TURNS - 1 : -1]:
+                yield self._caller + history.blocks[end].digest, self._chain.head + end
+
+    def _branches(self, key: bytes) -> list[Branch]:
+        conversation = self._memory.conversations.get(key)
+        return conversation.branches if conversation else []
+
+    def recall(self) -> None:
+        if not self._key:
             return
-        own = _branches(memory, self._key)
+        chain, end = self._chain, -1
         changed: list[tuple[Difference, Branch]] = []
-        for key, end in self._earlier_turns or [(self._key, -1)] * self._named:
-            branches = own if key == self._key else _branches(memory, key)
+        for key, end in self._places():
+            branches = self._branches(key)
             for branch in branches:
-                difference = first_difference(branch, self.branch, self._chain)
+                difference = first_difference(branch, self.branch, chain)
                 if difference is None:
                     self.status, self.previous = "stable", branch
                     return
                 changed.append((difference, branch))
             # Many users open with the same words, and so crowd each other out. The prefix's own record remains.
             crowded = len(branches) == MAX_BRANCHES and end >= 0 and not any(each.absorbed for each, _ in changed)
-            if crowded and memory.get(LINK + self._chain.link(end), Link):
+            if crowded and self._memory.links.get(chain.link(end)):
                 self.status = "stable"
                 return
-        if self._earlier_turns and any(first_difference(branch, self.branch, self._chain) is None for branch in own):
+        if end >= 0 and any(
+            first_difference(branch, self.branch, chain) is None for branch in self._branches(self._key)
+        ):
             self.status = "stable"  # a retry
         elif changed:
             difference, self.previous = max(changed, key=lambda pair: (pair[0].depth, pair[1].seen))
             self.status, self.drift = "drifted", difference.as_drift(self.branch.seen - self.previous.seen)
 
-    def commit(self, memory: Memory, writes: Writes) -> None:
-        if self._key is None:
+    def commit(self, writes: Writes) -> None:
+        if not self._key:
             return
-        others = [branch for branch in _branches(memory, self._key) if not self._supersedes(branch)]
-        conversation = Conversation([self.branch, *others][:MAX_BRANCHES])
-        memory.put(self._key, conversation, writes, busy=self.status != "first_seen")
-
-    def _supersedes(self, branch: Branch) -> bool:
-        return branch.messages <= self.branch.messages and first_difference(branch, self.branch, self._chain) is None
-
-
-def _branches(memory: Memory, key: bytes) -> list[Branch]:
-    conversation = memory.get(key, Conversation)
-    return conversation.branches if conversation else []
+        branches = [self.branch]
+        for branch in self._branches(self._key):
+            superseded = branch.messages <= self.branch.messages and not first_difference(
+                branch, self.branch, self._chain
+            )
+            if not superseded and len(branches) < MAX_BRANCHES:
+                branches.append(branch)
+        conversation = writes.records[CONVERSATION + self._key] = Conversation(branches)
+        self._memory.conversations.put(self._key, conversation, self.status != "first_seen")
 
 
 def branch_of(chain: Chain, now: float) -> Branch:
     prompt = chain.prompt
     tools = prompt.tools if chain.system_start else None
     history = prompt.history
-    count = 0 if prompt.server_history else len(history.messages) - history.leading
-    system_blocks, room = [], _MAX_LINE_BYTES
-    for each in prompt.system.blocks[:_MAX_SYSTEM_BLOCKS]:
-        system_blocks.append((each.block.digest[:8], each.line_marks[:room]))
-        room = max(0, room - len(each.line_marks))
+    count = 0 if prompt.call.server_history else len(history.messages) - history.leading
     return Branch(
         now,
-        sha256(prompt.model.name.encode()).digest()[:8],
-        prompt.parameters,
-        tools.sent.digest[:8] if tools else b"",
-        chain.tools.digest[:8] if tools and chain.tools else b"",
+        prompt.call.model.mark,
+        prompt.call.parameters,
+        tools.sent.digest if tools else b"",
+        chain.tools.digest if tools and chain.tools else b"",
         tools.marks[:_MAX_TOOLS] if tools else [],
-        sha256(b"".join([each.block.digest for each in prompt.system.blocks])).digest()[:8],
-        system_blocks,
+        prompt.system.digest,
+        prompt.system.marks,
         count,
         history.marks[: min(count, _MAX_MESSAGES) * MARK_BYTES],
         history.digest(count - 1),

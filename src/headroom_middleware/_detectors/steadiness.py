@@ -1,6 +1,6 @@
 """Which volatile-looking values are still worth reporting."""
 
-from cachetools import LRUCache
+from lru import LRU
 
 from .._result import Finding
 
@@ -9,11 +9,11 @@ _CAPACITY = 4096
 
 
 class Steadiness:
-    """Local to the process, and keyed by hashes: it holds no text. Use under the memory's lock."""
+    """Local to the process, and keyed by hashes: it holds no text. Not thread-safe."""
 
     def __init__(self) -> None:
-        self._sightings: LRUCache[int, int] = LRUCache(_CAPACITY)
-        self._warned: LRUCache[int, bool] = LRUCache(_CAPACITY)
+        self._sightings: LRU[int, int] = LRU(_CAPACITY)
+        self._warned: LRU[int, bool] = LRU(_CAPACITY)
 
     def unsteady(self, findings: list[Finding]) -> tuple[Finding, ...]:
         return tuple(found for found in findings if self._sightings.get(_value(found), 0) < STEADY_AFTER)

@@ -7,9 +7,9 @@ keeps what it has learned.
 """
 
 from math import exp
-from typing import NamedTuple
 
-from .._prompt.model import LONG_TTL, SHORT_TTL
+from msgspec import Struct
+
 from .._stores.records import TALLY_SCALES, Tally
 
 # The places in a tally. Uses that did not come back soon have two short scales, to age them by, and the three views.
@@ -20,48 +20,41 @@ _VIEWS = [(view, TALLY_SCALES[_NOT_SOON + view]) for view in (2, 1, 0)]
 _PRIOR_USES = 3.0  # how many uses a prior is worth
 
 
-class Habit(NamedTuple):
-    soon: float = 0.9  # the chance of coming back within five minutes
-    late: float = 0.15  # failing that, within the hour
-    kept: float = 1.0  # that the provider then still has the entry
+class Habit(Struct, gc=False):
+    """The chance that a prefix is read again within five minutes, and within the hour."""
 
-    def chance(self, ttl: int) -> float:
-        return self.kept * (self.soon + (1 - self.soon) * self.late if ttl == LONG_TTL else self.soon)
+    short: float
+    long: float
 
 
-def estimate(tally: Tally | None, now: float, weight: int, prior: Habit) -> Habit:
-    """Uses count by their size, so `weight`, that of the prefix at hand, scales the prior."""
-    if tally is None:
-        return prior
-    sums, strength = tally.as_of(now), _PRIOR_USES * max(weight, 1)
-    soon, late, kept = prior
-    waiting_scale = TALLY_SCALES[_WAITING]
-    for view, scale in _VIEWS:
-        not_soon, came_soon = sums[_NOT_SOON + view], sums[_SOON + view]
-        overdue = max(0.0, not_soon - sums[_YOUNG])
-        soon = (came_soon + strength * soon) / (came_soon + overdue + strength)
-        long_overdue = max(0.0, (not_soon - sums[_WAITING]) * scale / (scale - waiting_scale))
-        came_late = sums[_LATE + view]
-        late = (came_late + strength * late) / (max(came_late, long_overdue) + strength)
-    return Habit(soon, late, (sums[_KEPT] + strength * kept) / (sums[_KEPT] + sums[_LOST] + strength))
+class Counts(Struct, gc=False):
+    """What is still to be added to a tally. Uses count by their size."""
+
+    used: float = 0.0
+    soon: float = 0.0  # came back within five minutes
+    late: float = 0.0  # failing that, within the hour
+    undone: float = 0.0  # the part of `soon` that follows a use which we counted
+    undone_age: float = 0.0  # that, times the age of those uses
+    kept: float = 0.0  # came back in time, and the provider still had the entry
+    lost: float = 0.0
+
+    def as_tally(self, at: float) -> Tally:
+        age = self.undone and self.undone_age / self.undone
+        not_soon = [self.used - self.undone * exp(-age / scale) for scale in TALLY_SCALES[:_SOON]]
+        return Tally(at, [*not_soon, *[self.soon] * len(_VIEWS), *[self.late] * len(_VIEWS), self.kept, self.lost])
 
 
-def count_use(sums: list[float], weight: float) -> None:
-    for place in range(_SOON):
-        sums[place] += weight
-
-
-def count_return(sums: list[float], weight: float, gap: float, age: float | None) -> None:
-    """`age` is that of the use being followed, or None if another worker counted it."""
-    if gap > LONG_TTL:
-        return
-    first = _SOON if gap <= SHORT_TTL else _LATE
-    for place in range(first, first + len(_VIEWS)):
-        sums[place] += weight
-    if gap <= SHORT_TTL and age is not None:
-        for place in range(_SOON):
-            sums[place] -= weight * exp(-age / TALLY_SCALES[place])
-
-
-def count_read(sums: list[float], weight: float, *, kept: bool) -> None:
-    sums[_KEPT if kept else _LOST] += weight
+def estimate(tallies: list[Tally], now: float, weight: int) -> Habit:
+    """Each tally starts from the answer of the one before. `weight`, that of the prefix at hand, scales the prior."""
+    soon, late, kept = 0.9, 0.15, 1.0
+    strength, waiting_scale = _PRIOR_USES * max(weight, 1), TALLY_SCALES[_WAITING]
+    for tally in tallies:
+        sums = tally.as_of(now)
+        for view, scale in _VIEWS:
+            not_soon, came_soon, came_late = sums[_NOT_SOON + view], sums[_SOON + view], sums[_LATE + view]
+            overdue = max(0.0, not_soon - sums[_YOUNG])
+            soon = (came_soon + strength * soon) / (came_soon + overdue + strength)
+            long_overdue = (not_soon - sums[_WAITING]) * scale / (scale - waiting_scale)
+            late = (came_late + strength * late) / (max(came_late, long_overdue) + strength)
+        kept = (sums[_KEPT] + strength * kept) / (sums[_KEPT] + sums[_LOST] + strength)
+    return Habit(kept * soon, kept * (soon + (1 - soon) * late))

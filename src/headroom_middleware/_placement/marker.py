@@ -1,35 +1,39 @@
 """A marker, and the blocks that can carry one."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from .._prompt.chain import Chain
-from .._prompt.model import Carrier
 
 MAX_MARKERS = 4
 
-
-class Marker(NamedTuple):
-    position: int
-    ttl: int
-    reason: str
-    chance: float | None = None  # that the prefix comes back within `ttl`
+# A position that should be marked, why, and the chance that its prefix comes back, where that is the reason.
+Wish = tuple[int, str, float | None]
 
 
 class Sites:
     """Where this request can take a marker."""
 
-    def __init__(self, chain: Chain, respell: bool, top_level: bool) -> None:
-        self._blocks, self._respell = chain.blocks, respell
-        last = len(chain.blocks) - 1
+    __slots__ = ("_blocks", "_usable", "top_level")
+
+    def __init__(self, chain: Chain, respell: bool) -> None:
+        self._blocks = blocks = chain.blocks
+        self._usable = ("block", "message", "string") if respell else ("block", "message")
         # The top-level marker lands on the last block, and so marks a string without respelling it.
-        in_string = last >= 0 and chain.blocks[last].carrier is Carrier.STRING
-        self.top_level = last if top_level and in_string and not respell else None
+        by_field = not respell and chain.api.top_level_marker and blocks and blocks[-1].carrier == "string"
+        self.top_level = len(blocks) - 1 if by_field else None
 
     def at_or_before(self, position: int) -> int:
         """The nearest position that can carry a marker, or -1."""
-        while position >= 0 and position != self.top_level:
-            carrier = self._blocks[position].carrier
-            if carrier and (self._respell or carrier is not Carrier.STRING):
-                break
+        while position >= 0 and self._blocks[position].carrier not in self._usable and position != self.top_level:
             position -= 1
         return position
+
+    def grant(self, wishes: Iterable[Wish], last: int, most: int = MAX_MARKERS) -> dict[int, Wish]:
+        """The first wishes that lie no further than `last`, by the site that each gets."""
+        granted: dict[int, Wish] = {}
+        for wish in wishes:
+            if wish[0] <= last and wish[0] not in granted and (site := self.at_or_before(wish[0])) >= 0:
+                granted.setdefault(site, wish)
+                if len(granted) == most:
+                    break
+        return granted

@@ -1,12 +1,10 @@
 """The canonical form of a message's blocks: no markers, one JSON spelling, a string as one text block."""
 
-from typing import Any
-
 import msgspec
 
 from .._apis.base import Api
 from .model import Carrier, Json
-from .splice import expect
+from .splice import UnreadableError, expect
 
 # Its index, its canonical form, its size, how it takes a marker, the lifetimes of the client's markers, its text.
 Part = tuple[int | None, bytes, int, Carrier | None, list[int] | None, str | None]
@@ -16,26 +14,48 @@ _OBJECT = b"\xfe"
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
 _IMAGE_TYPES = frozenset({"image", "image_url", "input_image"})
 _IMAGE_SIZE = 6000  # an image is billed by its pixels, at most about as much as this many bytes of text
-_MARKER_FIELDS = ("cache_control", "prompt_cache_breakpoint")
-_HOLDERS = ("content", "source", "output", "tool_calls", "tool_references")  # where markers can nest
+_MARKER_FIELDS = frozenset({"cache_control", "prompt_cache_breakpoint"})
+_USERS_OWN = frozenset({"input", "arguments", "input_schema", "parameters", "output_schema"})  # any key may be in these
+_USUAL_KEYS = frozenset({"type", "text", "id", "name", "input", "tool_use_id", "content", "is_error"})
+_FLAT = (str, type(None))
 
 _encode = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
-def read_parts(api: Api, message: Json, role: str, unmarkable_calls: set[str]) -> tuple[bytes, list[Part]]:
-    """Return the canonical form of all but the content, and the content's blocks: one at least."""
+def read_parts(api: Api, message: Json, role: str, unmarkable_calls: set[str]) -> tuple[bytes, list[Part], bool]:
+    """Return the canonical form of all but the content, the content's blocks (one at least), and whether it is plain.
+
+    A plain message has only a role and content, and only the usual keys in its last block.
+    """
     content = message.get("content")
     parts: list[Part] = []
+    plain = False
     if type(content) is str:
         form = TEXT + content.encode()
         parts.append((None, form, len(form), api.carrier(message, content, unmarkable_calls), None, content))
+    elif type(content) is list:
+        for block in content:
+            if type(block) is not dict or type(kind := block.get("type")) is not str:
+                raise UnreadableError("wrong_shape")
+            text = expect(block.get("text"), str) if kind in _TEXT_TYPES else None
+            carrier = api.carrier(message, block, unmarkable_calls)
+            plain = _USUAL_KEYS.issuperset(block)
+            nests = not plain or type(block.get("content")) not in _FLAT
+            markers = _take_markers(api, block) if nests else None
+            if text is not None and (len(block) == 2 or _is_plain_text(block)):
+                form, images = TEXT + text.encode(), 0
+            else:
+                images = (_simplify_nested(block) if nests else 0) + (kind in _IMAGE_TYPES)
+                if "input" in block:  # the model reads a call's arguments in the order given
+                    block["input"] = msgspec.Raw(_encode(block["input"]))
+                form = _OBJECT + _encode_sorted(block)
+            parts.append((len(parts), form, images * _IMAGE_SIZE or len(form), carrier, markers, text))
     elif content is not None:
-        for index, block in enumerate(expect(content, list)):
-            parts.append(_read_block(api, message, index, block, unmarkable_calls))
+        raise UnreadableError("wrong_shape")
     parts = parts or [(None, b"", 0, None, None, None)]
-    if len(message) == 2 and content is not None:
-        return role.encode(), parts
+    if len(message) == 2 and content is not None and "role" in message:
+        return role.encode(), parts, plain
 
     rest = {key: value for key, value in message.items() if value is not None and key not in ("role", "content")}
     if rest.get("type") == "message":
@@ -43,34 +63,18 @@ def read_parts(api: Api, message: Json, role: str, unmarkable_calls: set[str]) -
     if markers := _take_markers(api, rest):
         last = parts[-1]
         parts[-1] = *last[:4], (last[4] or []) + markers, last[5]
-    return role.encode() + (_encode_sorted(rest) if rest else b""), parts
+    return role.encode() + (_encode_sorted(rest) if rest else b""), parts, False
 
 
-def _read_block(api: Api, message: Json, index: int, block: Any, unmarkable_calls: set[str]) -> Part:
-    kind = expect(block.get("type") if type(block) is dict else None, str)
-    text = expect(block.get("text"), str) if kind in _TEXT_TYPES else None
-    carrier = api.carrier(message, block, unmarkable_calls)
-    markers = None if text is not None and len(block) == 2 else _take_markers(api, block)
-    if text is not None and _is_plain_text(block):
-        form = TEXT + text.encode()
-        return index, form, len(form), carrier, markers, text
-
-    images = 0
-    if type(nested := block.get("content")) is list:
-        if (
-            len(nested) == 1
-            and type(nested[0]) is dict
-            and nested[0].get("type") == "text"
-            and _is_plain_text(nested[0])
-        ):
-            block["content"] = nested[0].get("text")
-        else:
-            images = sum(type(item) is dict and item.get("type") == "image" for item in nested)
-    if "input" in block:  # the model reads a call's arguments in the order given
-        block["input"] = msgspec.Raw(_encode(block["input"]))
-    form = _OBJECT + _encode_sorted(block)
-    images += kind in _IMAGE_TYPES
-    return index, form, images * _IMAGE_SIZE or len(form), carrier, markers, text
+def _simplify_nested(block: Json) -> int:
+    """Spell a tool result's lone text block as a string. Return how many images it holds."""
+    nested = block.get("content")
+    if type(nested) is not list:
+        return 0
+    if len(nested) == 1 and type(nested[0]) is dict and nested[0].get("type") == "text" and _is_plain_text(nested[0]):
+        block["content"] = nested[0].get("text")
+        return 0
+    return sum(type(item) is dict and item.get("type") == "image" for item in nested)
 
 
 def _is_plain_text(block: Json) -> bool:
@@ -78,14 +82,14 @@ def _is_plain_text(block: Json) -> bool:
 
 
 def _take_markers(api: Api, holder: Json) -> list[int]:
-    """Remove the markers on and inside a block, and return their lifetimes. A call's arguments are not searched."""
+    """Remove the markers on and inside a block, and return their lifetimes."""
     found = []
-    for key in _HOLDERS:
-        if key in holder and type(value := holder[key]) is not str:
+    for key, value in holder.items():
+        if type(value) is not str and key not in _USERS_OWN and key not in _MARKER_FIELDS:
             for item in value if type(value) is list else (value,):
                 if type(item) is dict:
                     found += _take_markers(api, item)
-    for key in _MARKER_FIELDS:
-        if key in holder and (marker := holder.pop(key)) is not None:
+    for key in _MARKER_FIELDS.intersection(holder):
+        if (marker := holder.pop(key)) is not None:
             found.append(api.marker_ttl(marker))
     return found

@@ -1,13 +1,19 @@
-"""A thread-safe LRU cache, bounded in bytes."""
+"""A thread-safe LRU cache, bounded in bytes, and the fast digest that its keys are made of."""
 
+import secrets
 from collections.abc import Hashable
+from functools import partial
 from operator import itemgetter
 from threading import Lock
 from typing import Generic, TypeVar
 
 from cachetools import LRUCache
+from xxhash import xxh3_128_intdigest
 
 Value = TypeVar("Value")
+
+# It can be made to collide. So a key includes the caller, who can then only hurt itself, or the entry keeps its input.
+fingerprint = partial(xxh3_128_intdigest, seed=secrets.randbits(64))
 
 
 class Memo(Generic[Value]):
@@ -18,8 +24,10 @@ class Memo(Generic[Value]):
 
     def get(self, key: Hashable) -> Value | None:
         with self._lock:
-            entry = self._entries.get(key)
-        return entry[0] if entry else None
+            try:
+                return self._entries[key][0]
+            except KeyError:
+                return None
 
     def put(self, key: Hashable, value: Value, weight: int) -> None:
         if weight <= self._largest:

@@ -1,28 +1,22 @@
 """The common prompt model: tools, system blocks and history, in the provider's prefix order."""
 
-from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from .._models import CacheRules, Model
 from .._result import Finding
-from .splice import Span
+from .splice import Slot, Span
 
 Json = dict[str, Any]
+
+# What takes a block's marker: the block, the string once it is respelled as a block, or the message around it.
+Carrier = Literal["block", "string", "message"]
 
 MARK_BYTES = 4  # a short digest, enough to tell one line, tool or message from its neighbours
 OPENING_BYTES = 2048
 SHORT_TTL = 300
 LONG_TTL = 3600
-
-
-class Carrier(Enum):
-    """How a block takes a marker."""
-
-    BLOCK = auto()
-    STRING = auto()  # once respelled as a text block
-    MESSAGE = auto()  # on the message around it
 
 
 class Block(Struct, gc=False):
@@ -33,6 +27,20 @@ class Block(Struct, gc=False):
     message: int | None  # None in the top-level system field
     part: int | None  # None where the content is a string
     carrier: Carrier | None
+    slot: Slot | None = None  # from the start of its top-level field; found when it is first marked
+
+
+class Head(Struct, gc=False):
+    """The tools, as one block, and the system blocks, for one account and model."""
+
+    made_for: object
+    root: bytes
+    blocks: list[Block]
+    links: list[bytes]
+    sizes: list[int]
+    ends: dict[int, bytes]  # the links at which another request is likely to part from this one
+    system_start: int
+    history_salt: bytes
 
 
 class SystemBlock(Struct, gc=False):
@@ -44,17 +52,14 @@ class SystemBlock(Struct, gc=False):
 
 
 class System(Struct, gc=False):
-    blocks: list[SystemBlock]
-    markers: list[tuple[int, int]]  # the client's, as (block, lifetime)
-    opening: bytes  # the first bytes of the canonical form
-
-    @property
-    def weight(self) -> int:
-        """Roughly the memory that this holds."""
-        return len(self.opening) + sum(
-            600 + 48 * len(each.line_offsets) + sum(200 + len(found.text) for found in each.findings)
-            for each in self.blocks
-        )
+    blocks: list[SystemBlock] = []
+    markers: list[tuple[int, int]] = []  # the client's, as (block, lifetime)
+    opening: bytes = b""  # the first bytes of the canonical form
+    digest: bytes = bytes(8)
+    marks: list[tuple[bytes, bytes]] = []  # of the first blocks: a digest, and a mark for each line
+    findings: list[Finding] = []
+    weight: int = 1000  # roughly the memory that this holds
+    last_head: Head | None = None  # the next request with this system prompt is likely to have the same
 
 
 class Message(Struct, gc=False):
@@ -64,20 +69,21 @@ class Message(Struct, gc=False):
     role: str
     blocks_end: int  # how many history blocks there are up to and including this message
     opening_end: int
+    plain: bool  # see `read_parts`
 
 
 class History(Struct, gc=False):
     """The message array. Its leading system messages are in `system`, and have no place in `blocks`."""
 
     system: System
-    leading: int
-    messages: list[Message]
-    blocks: list[Block]
-    marks: bytes  # one for each message after the leading ones
-    turn_ends: list[int]  # the blocks after which the model answered: each was once the end of a request
-    markers: list[tuple[int, int]]
-    unmarkable_calls: set[str]
-    opening: bytes
+    leading: int = 0
+    messages: list[Message] = []
+    blocks: list[Block] = []
+    marks: bytes = b""  # one for each message after the leading ones
+    turn_ends: list[int] = []  # the blocks after which the model answered: each was once the end of a request
+    markers: list[tuple[int, int]] = []
+    unmarkable_calls: set[str] = set()
+    opening: bytes = b""
 
     def digest(self, count: int) -> bytes:
         """Of the first `count` messages after the leading ones."""
@@ -89,7 +95,7 @@ class ToolLayout(Struct, gc=False):
 
     digest: bytes
     opening: bytes
-    anchor: Span | None  # the last tool that can carry a marker
+    slot: Slot | None  # in the last tool that can carry a marker
 
 
 class Toolbox(Struct, gc=False):
@@ -103,17 +109,28 @@ class Toolbox(Struct, gc=False):
     markers: list[int]
 
 
-class Prompt(Struct):
-    body: bytes
-    parsed: bytes  # `body`, unless that needed its lone surrogates masked
-    spans: dict[str, Span]
-    fields: Json  # every top-level value but the tools, the system prompt and the history
+class Call(Struct, gc=False):
+    """What a body says besides its tools, system prompt and history."""
+
+    fields: Json
     requested_model: str
     model: Model
     provider: str
     rules: CacheRules
+    parameters: dict[str, bytes]  # digests of the settings that are part of the prefix
+    salts: tuple[bytes, bytes, bytes]  # what the tools, the system prompt and the history each depend on
+    server_history: bool
+    follow_ups_must_match: bool
+    session: str | None
+
+
+class Prompt(Struct, gc=False):
+    body: bytes
+    parsed: bytes  # `body`, unless that needed its lone surrogates masked
+    call: Call
     tools: Toolbox | None
     system: System
     history: History
-    parameters: dict[str, bytes]  # digests of the settings that are part of the prefix
-    server_history: bool
+    tools_span: Span
+    system_span: Span
+    history_start: int

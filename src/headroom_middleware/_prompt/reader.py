@@ -1,141 +1,100 @@
-"""Turn a request body into the common prompt model."""
+"""Turn a request body into the common prompt model, parsing only what earlier requests did not hold."""
 
-import secrets
-from hashlib import sha256
+from contextlib import suppress
 
 import msgspec
-from xxhash import xxh3_64_intdigest
 
 from .._apis.base import Api
 from .._caller import Caller
-from .._models import MAX_NAME_LENGTH, identify
 from .._routes import Match
 from .._settings import Settings
 from .._stabilizers.tool_order import ToolPolicy
 from .history import HistoryReader, history_of_text
-from .memo import Memo
-from .model import MARK_BYTES, OPENING_BYTES, History, Json, Prompt, System, Toolbox
-from .splice import Span, UnreadableError, expect, mask_lone_surrogates, members, parse
-from .system import add_system_message, empty_system
+from .memo import Memo, fingerprint
+from .model import OPENING_BYTES, Prompt, System, Toolbox
+from .outline import Outline, Part, read_outline
+from .splice import UnreadableError, expect, mask_lone_surrogates, parse
+from .system import joined, read_system_field
 from .tools import read_tools
 
-_SEED = secrets.randbits(64)
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+_OUTLINE_KEY_BYTES = 384  # past the short fields, and into whichever long one comes first
+_ABSENT = 0, 0
 
 
 class PromptReader:
     def __init__(self, settings: Settings) -> None:
-        self._aliases = settings.model_aliases or {}
+        self._aliases = dict(settings.model_aliases or {})
         self._tool_policy = ToolPolicy(settings.sort_tools, settings.sort_schemas)
         self._history = HistoryReader()
-        # Each entry keeps its input: a fast digest can be made to collide, and these hand back bytes.
-        self._toolboxes: Memo[tuple[bytes, Toolbox | None]] = Memo(20 * 2**20)
+        self._outlines: Memo[Outline] = Memo(8 * 2**20)
+        self._toolboxes: Memo[tuple[bytes, Toolbox | None]] = Memo(18 * 2**20)
         self._systems: Memo[tuple[bytes, System]] = Memo(8 * 2**20)
 
     def read(self, body: bytes, route: Match, caller: Caller) -> tuple[Api, Prompt]:
         """Return the dialect that the body is in, and its prompt. Raises UnreadableError."""
+        key = route.path, caller.id, fingerprint(body[:_OUTLINE_KEY_BYTES])
+        outline = self._outlines.get(key)
+        if outline and outline.fits(body):
+            # If what stands in the history's place is not one whole array, the slow way finds out what it is.
+            with suppress(UnreadableError, ValueError, RecursionError):
+                return outline.api, self._fill(outline, body, body, caller)
         try:
-            return self._read(body, route, caller)
+            data, outline = self._outline(body, route, caller)
+            prompt = self._fill(outline, body, data, caller)
         except RecursionError:
             raise UnreadableError("too_deep") from None
         except msgspec.ValidationError:
             raise UnreadableError("wrong_shape") from None
         except (msgspec.DecodeError, UnicodeError):
             raise UnreadableError("invalid_json") from None
+        if data is body:
+            self._outlines.put(key, outline, outline.weight + len(route.path))
+        return outline.api, prompt
 
-    def _read(self, body: bytes, route: Match, caller: Caller) -> tuple[Api, Prompt]:
-        data, spans = _split(body)
-        api = route.api
-        if not api.carries(spans):
-            raise UnreadableError("other_model")
-        large = ("tools", api.system_field, api.history_field)
-        fields = {key: parse(data[start:end]) for key, (start, end) in spans.items() if key not in large}
-        for key, kinds in api.field_types.items():
-            if fields.get(key) is not None:
-                expect(fields[key], kinds)
+    def _outline(self, body: bytes, route: Match, caller: Caller) -> tuple[bytes, Outline]:
+        try:
+            return body, read_outline(body, route, caller, self._aliases)
+        except msgspec.DecodeError:
+            masked = mask_lone_surrogates(body)
+            if masked == body:
+                raise
+            return masked, read_outline(masked, route, caller, self._aliases)
 
-        requested = (api.path_pattern and route.model) or fields.get("model") or route.model
-        if not requested or len(requested) > MAX_NAME_LENGTH:
+    def _fill(self, outline: Outline, body: bytes, data: bytes, caller: Caller) -> Prompt:
+        api, start, size = outline.api, outline.before, len(data)
+        if data.startswith(b"[", start):
+            history = self._history.read(api, data, (start, size - outline.after), caller.id)
+        elif api.history_may_be_text:
+            history = history_of_text(api, expect(parse(data[start : -outline.after]), str))
+        else:
             raise UnreadableError("wrong_shape")
-        model = identify(self._aliases.get(requested, requested))
-        provider = route.provider or api.provider(model, route.path, caller.key_prefix)
-        api = api.dialect(model, provider)
 
-        history = self._read_history(api, data, spans.get(api.history_field), caller.id)
-        system = _joined(self._read_system(api, data, spans.get(api.system_field or "")), history.system)
-        tools = self._read_tools(api, body, data, spans.get("tools"), fields)
-        rules = api.cache_rules(model, provider, fields)
-        parameters = {
-            name: sha256(_encode_sorted(value)).digest()[:MARK_BYTES]
-            for name in api.parameters
-            if (value := fields.get(name)) is not None and value != api.parameter_defaults.get(name)
-        }
-        server_history = api.has_server_history(fields)
-        return api, Prompt(
-            body,
-            data,
-            spans,
-            fields,
-            requested,
-            model,
-            provider,
-            rules,
-            tools,
-            system,
-            history,
-            parameters,
-            server_history,
-        )
+        tools, system, tools_span, system_span = None, history.system, _ABSENT, _ABSENT
+        if part := outline.system:
+            start = part.start % size
+            system_span = start, start + part.length
+            system = joined(self._read_system(api, part, data, start), system)
+        if part := outline.tools:
+            start = part.start % size
+            tools_span = start, start + part.length
+            tools = self._read_tools(api, part, body, data, start)
+        return Prompt(body, data, outline.call, tools, system, history, tools_span, system_span, outline.before)
 
-    def _read_history(self, api: Api, data: bytes, span: Span | None, caller: bytes) -> History:
-        if span and data.startswith(b"[", span[0]):
-            return self._history.read(api, data, span, caller)
-        if span and api.history_may_be_text:
-            return history_of_text(api, expect(parse(data[span[0] : span[1]]), str))
-        raise UnreadableError("wrong_shape")
-
-    def _read_system(self, api: Api, data: bytes, span: Span | None) -> System | None:
-        if span is None or api.system_field is None:
-            return None
-        raw = data[span[0] : span[1]]
-        key = api, xxh3_64_intdigest(raw, _SEED)
-        if (known := self._systems.get(key)) and known[0] == raw:
+    def _read_system(self, api: Api, part: Part, data: bytes, start: int) -> System:
+        if (known := self._systems.get(part.key)) and data.startswith(known[0], start):
             return known[1]
-        system = empty_system()
-        add_system_message(api, system, {"content": parse(raw)}, api.system_field, None)
-        self._systems.put(key, (raw, system), 800 + len(raw) + system.weight)
+        raw = data[start : start + part.length]
+        system = read_system_field(api, parse(raw))
+        self._systems.put(part.key, (raw, system), len(raw) + system.weight)
         return system
 
-    def _read_tools(self, api: Api, body: bytes, data: bytes, span: Span | None, fields: Json) -> Toolbox | None:
-        if span is None or (raw := data[span[0] : span[1]]) == b"null":
-            return None
-        forcing = api.forces_tool(fields.get("tool_choice"))
-        masked = data is not body and not body.startswith(raw, span[0])
-        key = api, forcing, masked, xxh3_64_intdigest(raw, _SEED)
-        if (known := self._toolboxes.get(key)) and known[0] == raw:
+    def _read_tools(self, api: Api, part: Part, body: bytes, data: bytes, start: int) -> Toolbox | None:
+        if (known := self._toolboxes.get(part.key)) and body.startswith(known[0], start):
             return known[1]
-        tools = read_tools(api, raw, self._tool_policy, forcing, masked)
+        end = start + part.length
+        raw = body[start:end]
+        masked = not data.startswith(raw, start)
+        tools = read_tools(api, data[start:end] if masked else raw, self._tool_policy, bool(part.key[-1]), masked)
         weight = 1200 + 2 * (len(raw) + OPENING_BYTES) + (200 * len(tools.marks) if tools else 0)
-        self._toolboxes.put(key, (raw, tools), weight)
+        self._toolboxes.put(part.key, (raw, tools), weight)
         return tools
-
-
-def _split(body: bytes) -> tuple[bytes, dict[str, Span]]:
-    whole = 0, len(body)
-    try:
-        return body, members(body, whole)
-    except msgspec.DecodeError:
-        masked = mask_lone_surrogates(body)
-        if masked == body:
-            raise
-        return masked, members(masked, whole)
-
-
-def _joined(field: System | None, leading: System) -> System:
-    """The top-level system field, then the leading system messages."""
-    if field is None:
-        return leading
-    if not leading.blocks and not leading.markers:
-        return field
-    markers = field.markers + [(len(field.blocks) + index, ttl) for index, ttl in leading.markers]
-    return System(field.blocks + leading.blocks, markers, (field.opening + leading.opening)[:OPENING_BYTES])

@@ -21,6 +21,15 @@ _LONE_SURROGATE = regex.compile(
 parse = msgspec.json.Decoder().decode
 
 
+class Slot(msgspec.Struct, gc=False):
+    """Where a value can be added."""
+
+    start: int
+    end: int
+    template: bytes  # replaces those bytes, with the value for its `%b`
+    opening: tuple[int, bytes] | None = None  # what has to be inserted further up, and where
+
+
 class UnreadableError(Exception):
     """The body is not one that we are sure of. The argument is the skip reason."""
 
@@ -64,13 +73,17 @@ def elements(data: bytes, span: Span, after: int | None = None) -> list[Span]:
     return found
 
 
-def set_member(data: bytes, span: Span, key: str, value: bytes, known: dict[str, Span] | None = None) -> Edit:
-    """Give the non-empty object at `span` a member, in place of the null that some clients send."""
-    present = (known or members(data, span)).get(key)
-    if present:
-        return *present, value
-    brace = data.rindex(b"}", *span)
-    return brace, brace, b',"%b":%b' % (key.encode(), value)
+def member_slot(data: bytes, span: Span, key: str, origin: int = 0) -> Slot:
+    """For a member of the non-empty object at `span`, in place of the null that some clients send."""
+    if present := members(data, span).get(key):
+        return Slot(present[0] - origin, present[1] - origin, b"%b")
+    return last_member_slot(data, span, key, origin)
+
+
+def last_member_slot(data: bytes, span: Span, key: str, origin: int = 0) -> Slot:
+    """For a member that the non-empty object at `span` is known not to have."""
+    brace = data.rindex(b"}", *span) - origin
+    return Slot(brace, brace, b',"%b":%%b' % key.encode())
 
 
 def apply(data: bytes, edits: list[Edit]) -> bytes:

@@ -5,7 +5,7 @@ from hashlib import sha256
 from .._apis.base import Api
 from .._stabilizers.tool_order import StableTool, ToolPolicy, parse_exactly, stabilize
 from .model import MARK_BYTES, OPENING_BYTES, Toolbox, ToolLayout
-from .splice import Span, UnreadableError, apply, elements, expect
+from .splice import Span, UnreadableError, apply, elements, expect, member_slot
 
 
 def read_tools(api: Api, raw: bytes, policy: ToolPolicy, forcing: bool, masked: bool) -> Toolbox | None:
@@ -32,12 +32,13 @@ def read_tools(api: Api, raw: bytes, policy: ToolPolicy, forcing: bool, masked: 
     if not tools:
         return None
 
-    def layout(order: list[StableTool], forms: list[bytes], places: list[Span]) -> ToolLayout:
+    def layout(order: list[StableTool], forms: list[bytes], data: bytes, places: list[Span]) -> ToolLayout:
         prefix = b"".join(form for tool, form in zip(order, forms, strict=True) if tool.position not in deferred)
         last = next((slot for slot in reversed(range(len(order))) if order[slot].position in markable), None)
-        return ToolLayout(sha256(prefix).digest(), prefix[:OPENING_BYTES], None if last is None else places[last])
+        slot = None if last is None else member_slot(data, places[last], api.marker_field)
+        return ToolLayout(sha256(prefix).digest()[:12], prefix[:OPENING_BYTES], slot)
 
-    sent = stable_layout = layout(tools, [tool.sent for tool in tools], spans)
+    sent = stable_layout = layout(tools, [tool.sent for tool in tools], raw, spans)
     left_alone = "client_marker" if markers else "lone_surrogate" if masked else None
     order = sorted(tools) if policy.sort_tools else tools
     edits: tuple[str, ...] = ()
@@ -52,7 +53,7 @@ def read_tools(api: Api, raw: bytes, policy: ToolPolicy, forcing: bool, masked: 
         else:  # keep the client's spelling, so that the one list that was already in order gives the same bytes
             moves = zip(spans, order, strict=True)
             stable_bytes = apply(raw, [(*slot, raw[slice(*spans[tool.position])]) for slot, tool in moves])
-        stable_layout = layout(order, forms, elements(stable_bytes, (0, len(stable_bytes))))
+        stable_layout = layout(order, forms, stable_bytes, elements(stable_bytes, (0, len(stable_bytes))))
 
     in_prefix = [tool for tool in tools if tool.position not in deferred]
     marks = [(sha256(t.name.encode()).digest()[:MARK_BYTES], t.digest[:MARK_BYTES], t.position) for t in in_prefix]

@@ -1,59 +1,53 @@
 """Write our edits into the body."""
 
 from .chain import Chain
-from .model import Block, Carrier
-from .splice import Edit, Span, apply, elements, members, set_member
+from .model import Block
+from .splice import Edit, Slot, apply, elements, last_member_slot, member_slot, members
 
 
-class BodyWriter:
-    def __init__(self, chain: Chain) -> None:
-        self._chain, self._prompt, self._api = chain, chain.prompt, chain.api
-        self._edits: list[Edit] = []
-        tools = chain.prompt.tools
-        self._tools = tools.stable_bytes if tools and chain.tools is tools.stable else None
-
-    def set_field(self, key: str, value: bytes) -> None:
-        prompt = self._prompt
-        self._edits.append(set_member(prompt.parsed, (0, len(prompt.parsed)), key, value, prompt.spans))
-
-    def mark(self, position: int, ttl: int) -> None:
-        marker = self._api.marker(ttl)
-        if position < self._chain.system_start:
-            self._mark_tools(marker)
+def write_body(chain: Chain, markers: dict[int, int], fields: dict[str, bytes]) -> bytes:
+    """The body with the chain's tools, markers of these lifetimes by position, and these top-level fields."""
+    api, prompt = chain.api, chain.prompt
+    tools = prompt.tools.stable_bytes if prompt.tools and chain.tools is prompt.tools.stable else None
+    edits: list[Edit] = []
+    for position, ttl in markers.items():
+        block, marker = chain.blocks[position], api.marker(ttl)
+        if position >= chain.system_start:
+            origin = prompt.system_span[0] if block.message is None else prompt.history_start
+            slot = block.slot = block.slot or _find_slot(chain, block, origin)
         else:
-            self._mark_block(self._chain.blocks[position], marker)
+            assert chain.tools is not None and chain.tools.slot is not None  # noqa: PT018
+            origin, slot = prompt.tools_span[0], chain.tools.slot
+            if tools:
+                tools = b"".join((tools[: slot.start], slot.template % marker, tools[slot.end :]))
+                continue
+        edits.append((origin + slot.start, origin + slot.end, slot.template % marker))
+        if slot.opening:
+            at, opening = slot.opening
+            edits.append((origin + at, origin + at, opening))
+    if tools:
+        edits.append((*prompt.tools_span, tools))
+    for key, value in fields.items():
+        find = member_slot if key in prompt.call.fields else last_member_slot
+        slot = find(prompt.parsed, (0, len(prompt.parsed)), key)
+        edits.append((slot.start, slot.end, slot.template % value))
+    return apply(prompt.body, edits)
 
-    def body(self) -> bytes:
-        replaced = [(*self._prompt.spans["tools"], self._tools)] if self._tools else []
-        return apply(self._prompt.body, self._edits + replaced)
 
-    def _mark_tools(self, marker: bytes) -> None:
-        layout, field = self._chain.tools, self._api.marker_field
-        assert layout is not None and layout.anchor is not None  # noqa: PT018
-        if self._tools:
-            self._tools = apply(self._tools, [set_member(self._tools, layout.anchor, field, marker)])
-        else:
-            origin = self._prompt.spans["tools"][0]
-            anchor = origin + layout.anchor[0], origin + layout.anchor[1]
-            self._edits.append(set_member(self._prompt.parsed, anchor, field, marker))
-
-    def _mark_block(self, block: Block, marker: bytes) -> None:
-        api, data, field = self._api, self._prompt.parsed, self._api.marker_field
-        if block.message is None:
-            content = self._prompt.spans[api.system_field or ""]
-        else:
-            message = self._message_span(block.message)
-            if block.carrier is Carrier.MESSAGE:
-                self._edits.append(set_member(data, message, field, marker))
-                return
-            content = members(data, message)["content"]
-        if block.part is None:
-            start, end = content
-            self._edits.append((start, start, b'[{"type":"%b","text":' % api.text_type.encode()))
-            self._edits.append((end, end, b',"%b":%b}]' % (field.encode(), marker)))
-        else:
-            self._edits.append(set_member(data, elements(data, content)[block.part], field, marker))
-
-    def _message_span(self, index: int) -> Span:
-        origin, message = self._prompt.spans[self._api.history_field][0], self._prompt.history.messages[index]
-        return origin + message.start, origin + message.end
+def _find_slot(chain: Chain, block: Block, origin: int) -> Slot:
+    prompt, field = chain.prompt, chain.api.marker_field
+    data, content = prompt.parsed, prompt.system_span
+    if block.message is not None:
+        message = prompt.history.messages[block.message]
+        span = origin + message.start, origin + message.end
+        if block.carrier == "message":
+            return member_slot(data, span, field, origin)
+        # The usual case needs no parsing: the message ends with its content, and the content with this block.
+        is_last = message.plain and prompt.history.blocks[message.blocks_end - 1] is block
+        if is_last and data.endswith(b"}]}", *span):
+            return last_member_slot(data, (span[0], span[1] - 2), field, origin)
+        content = members(data, span)["content"]
+    if block.part is not None:
+        return member_slot(data, elements(data, content)[block.part], field, origin)
+    opening = content[0] - origin, b'[{"type":"%b","text":' % chain.api.text_type.encode()
+    return Slot(content[1] - origin, content[1] - origin, b',"%b":%%b}]' % field.encode(), opening)

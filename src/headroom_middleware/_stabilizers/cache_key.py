@@ -12,12 +12,13 @@ _UNSAFE = re.compile(r"[^a-z0-9.-]")
 
 
 def cache_key(prompt: Prompt, tools: ToolLayout | None, session: str | None) -> str | None:
-    if prompt.fields.get(FIELD) is not None:
+    call = prompt.call
+    if call.fields.get(FIELD) is not None:
         return None
     if session is not None:
         source = session.encode(errors="replace")
-    elif prompt.fields.get("user") or prompt.server_history:
+    elif call.fields.get("user") or call.server_history:
         return None  # `user` already buckets the cache, and a server's history hides the prefix from us
     else:
         source = ((tools.opening if tools else b"") + prompt.system.opening + prompt.history.opening)[:OPENING_BYTES]
-    return f"{sha256(source).hexdigest()[:32]}_{_UNSAFE.sub('-', prompt.model.family)}"[:_MAX_LENGTH]
+    return f"{sha256(source).hexdigest()[:32]}_{_UNSAFE.sub('-', call.model.family)}"[:_MAX_LENGTH]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-# The first byte of a key says what it holds.
+# The first byte of a key that goes to the shared store says what it holds.
 LINK, CONVERSATION, HABITS, REFUSALS = b"l", b"c", b"h", b"r"
 
 # A tally is a row of sums, each fading with its own time constant in seconds. _placement/habits.py reads them.

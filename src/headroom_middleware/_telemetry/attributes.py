@@ -5,7 +5,7 @@ from typing import Any
 from opentelemetry.trace import Span
 
 from .._analysis import Analysis
-from .._placement.marker import Marker
+from .._placement.marker import Wish
 from .._result import Drift
 from .report import Report
 
@@ -19,10 +19,10 @@ def opening_attributes(report: Report) -> Attributes:
     """Given at the start, where a sampler sees them."""
     attributes: Attributes = {"gen_ai.operation.name": "chat", "headroom.api": report.route.api.name}
     if analysis := report.analysis:
-        prompt = analysis.prompt
-        attributes["gen_ai.provider.name"] = prompt.provider
-        attributes["gen_ai.request.model"] = prompt.requested_model[:MAX_VALUE_LENGTH]
-        attributes["gen_ai.request.stream"] = bool(prompt.fields.get("stream")) or report.route.path.endswith("stream")
+        call = analysis.prompt.call
+        attributes["gen_ai.provider.name"] = call.provider
+        attributes["gen_ai.request.model"] = call.requested_model[:MAX_VALUE_LENGTH]
+        attributes["gen_ai.request.stream"] = bool(call.fields.get("stream")) or report.route.path.endswith("stream")
         if analysis.session:
             attributes["gen_ai.conversation.id"] = analysis.session[:MAX_VALUE_LENGTH]
     elif report.route.provider:
@@ -95,29 +95,33 @@ def add_events(span: Span, report: Report) -> None:
 
 
 def _prompt_attributes(analysis: Analysis) -> Attributes:
-    markers, tools = analysis.plan.markers, analysis.prompt.tools
+    plan, tools, path = analysis.plan, analysis.prompt.tools, analysis.chain.path
+    marked = sorted(plan.markers)
+    lifetimes = [_LIFETIMES[plan.write_points[at]] for at in marked]
+    declined = []
+    if plan.chooser == "middleware" and analysis.chain.rules.style == "markers":
+        declined = [
+            f"{path(cut.position)}: {cut.habit.short:.0%} likely to come back within 5m"
+            for cut in analysis.cuts
+            if cut.habit and cut.position > max(marked, default=-1)
+        ]
     return {
         "headroom.prefix.status": analysis.watch.status,
         "headroom.holdout.arm": analysis.arm,
         "headroom.tools.skip_reason": tools and tools.left_alone,
         "headroom.edits.paused": sorted(analysis.paused) or None,
         "headroom.volatile.count": len(analysis.findings),
-        "headroom.markers.chosen_by": analysis.plan.chooser,
-        "headroom.markers.paths": [analysis.chain.path(marker.position) for marker in markers] or None,
-        "headroom.markers.ttls": [_LIFETIMES[marker.ttl] for marker in markers] or None,
-        "headroom.markers.reasons": list(map(_reason, markers)) or None,
-        "headroom.markers.declined": [
-            f"{analysis.chain.path(position)}: {chance:.0%} likely to come back within 5m"
-            for position, chance in analysis.plan.declined
-        ]
-        or None,
+        "headroom.markers.chosen_by": plan.chooser,
+        "headroom.markers.paths": list(map(path, marked)) or None,
+        "headroom.markers.ttls": lifetimes or None,
+        "headroom.markers.reasons": list(map(_reason, map(plan.markers.__getitem__, marked), lifetimes)) or None,
+        "headroom.markers.declined": declined or None,
     }
 
 
-def _reason(marker: Marker) -> str:
-    if marker.chance is None:
-        return marker.reason
-    return f"{marker.chance:.0%} {marker.reason} within {_LIFETIMES[marker.ttl]}"
+def _reason(wish: Wish, lifetime: str) -> str:
+    _, reason, chance = wish
+    return reason if chance is None else f"{chance:.0%} {reason} within {lifetime}"
 
 
 def _drift_attributes(drift: Drift) -> Attributes:

@@ -75,7 +75,7 @@ class Instruments:
         analysis = report.analysis
         if analysis is None:
             return {"gen_ai.provider.name": report.route.provider or _OTHER, "gen_ai.request.model": _OTHER}
-        model = analysis.prompt.requested_model[:MAX_VALUE_LENGTH]
+        model = analysis.prompt.call.requested_model[:MAX_VALUE_LENGTH]
         unpriced, priced = self._models
         if model not in priced and model not in unpriced:
             admitted = unpriced if report.result.cost is None else priced
@@ -83,7 +83,7 @@ class Instruments:
                 admitted.add(model)
             else:
                 model = _OTHER
-        labels = {"gen_ai.provider.name": analysis.prompt.provider, "gen_ai.request.model": model}
+        labels = {"gen_ai.provider.name": analysis.prompt.call.provider, "gen_ai.request.model": model}
         if analysis.arm:
             labels["headroom.holdout.arm"] = analysis.arm
         return labels

@@ -4,7 +4,7 @@ import logging
 import traceback
 from threading import Lock
 
-from cachetools import LRUCache
+from lru import LRU
 
 from .._result import Finding
 from .._stabilizers.refusals import PAUSE
@@ -23,7 +23,7 @@ _VOLATILE_LINES = 50  # in a period
 class Log:
     def __init__(self) -> None:
         self._said: set[object] = set()
-        self._lines: LRUCache[object, int] = LRUCache(1024)
+        self._lines: LRU[object, int] = LRU(1024)
         self._lock = Lock()
 
     def _has_room(self, topic: object, now: float, most: int) -> bool:
@@ -47,7 +47,7 @@ class Log:
     def admitted(self, report: Report, unwarned: list[Finding]) -> None:
         analysis = report.analysis
         assert analysis is not None
-        model = analysis.prompt.requested_model[:MAX_VALUE_LENGTH]
+        model = analysis.prompt.call.requested_model[:MAX_VALUE_LENGTH]
         for found in unwarned:
             if not self._has_room("volatile", analysis.now, _VOLATILE_LINES):
                 break

@@ -1,0 +1,56 @@
+"""Count a request's uses of its prefixes, and the returns that it is. A return counts whether or not we marked it."""
+
+from .._detectors.reuse import Reuse
+from .._prompt.model import LONG_TTL, SHORT_TTL
+from .._response.usage import Usage
+from .._stores.records import Link, Writes
+from .cuts import Cut
+from .ledger import Ledger
+
+
+def learn(
+    reuse: Reuse, cuts: list[Cut], followed: list[tuple[int, Link]], usage: Usage, ledger: Ledger, writes: Writes
+) -> None:
+    now, read, touched = reuse.now, usage.read, []
+    for cut in cuts:
+        cut.account.counts.used += cut.visit.weight
+        touched.append((cut.visit, cut.account))
+
+    for position, link in followed:
+        visit = link.visit
+        assert visit is not None
+        account = ledger.account(visit)
+        touched.append((visit, account))
+        counts, weight = account.counts, visit.weight
+        gap = age = max(0.0, now - link.seen)
+        if reuse.turns_since > 1 and position >= reuse.chain.head:
+            gap /= reuse.turns_since  # turns that other workers served in between kept the entry alive
+        if read is not None and link.lifetime:
+            expected = position <= reuse.live
+            if read >= (link.tokens or reuse.tokens(position, usage)[0]) * (0.9 if link.exact else 0.5):
+                gap = min(gap, link.lifetime)
+                counts.kept += weight * expected
+            elif expected and usage.write:
+                counts.lost += weight
+        if gap <= SHORT_TTL:
+            counts.soon += weight
+            counts.undone += weight
+            counts.undone_age += weight * age
+        elif gap <= LONG_TTL:
+            counts.late += weight
+
+    if read and not reuse.continues and _read_unseen_history(reuse, usage, read):
+        for cut in cuts:
+            if cut.position > reuse.seen and usage.long_write:
+                cut.account.counts.late += cut.visit.weight
+            elif cut.position > reuse.seen:
+                cut.account.counts.soon += cut.visit.weight
+    ledger.settle(touched, now, writes)
+
+
+def _read_unseen_history(reuse: Reuse, usage: Usage, read: int) -> bool:
+    """Whether the provider read turns that we never saw. Another worker marked them, and it paid."""
+    if not reuse.turns_since or usage.several_passes:
+        return False
+    known, answered = (reuse.tokens(at, usage)[0] for at in (reuse.seen, reuse.chain.turn_ends(1)[0]))
+    return read > (known + max(answered, known * 1.1)) / 2

@@ -1,0 +1,61 @@
+"""Keep the habits up to date. Evidence takes minutes to form, so a busy kind is added up only now and then."""
+
+from math import inf
+
+from lru import LRU
+from msgspec import Struct
+
+from .._stores.memory import Table
+from .._stores.records import HABITS, Habits, Tally, Visit, Writes
+from .habits import Counts, Habit, estimate
+
+_INTERVAL = 2.0  # seconds
+
+
+class Account(Struct, gc=False):
+    """One kind of prefix in one line of families."""
+
+    counts: Counts
+    habit: Habit | None = None
+    estimated: float = -inf
+    settled: float = -inf
+
+
+class Ledger:
+    """Not thread-safe."""
+
+    def __init__(self, table: Table[Habits]) -> None:
+        self._table = table
+        self._accounts: LRU[tuple[tuple[bytes, ...], str], Account] = LRU(8192)
+
+    def account(self, visit: Visit) -> Account:
+        key = visit.families, visit.kind
+        if (account := self._accounts.get(key)) is None:
+            account = self._accounts[key] = Account(Counts())
+        return account
+
+    def habit(self, visit: Visit, account: Account, now: float) -> Habit:
+        if account.habit is None or abs(now - account.estimated) >= _INTERVAL:
+            records = filter(None, map(self._table.get, visit.families))
+            tallies = [record.tallies[visit.kind] for record in records if visit.kind in record.tallies]
+            if account.counts.used and tallies:
+                tallies[-1] = tallies[-1].plus(account.counts.as_tally(account.settled))
+            account.habit, account.estimated = estimate(tallies, now, visit.weight), now
+        return account.habit
+
+    def settle(self, visits: list[tuple[Visit, Account]], now: float, writes: Writes) -> None:
+        """Add up the accounts that are due."""
+        for visit, account in visits:
+            if not -_INTERVAL < now - account.settled < _INTERVAL:
+                tally = account.counts.as_tally(now)
+                account.counts, account.settled, account.habit = Counts(), now, None
+                for family in visit.families:
+                    known = self._table.get(family)
+                    self._table.put(family, _add(known or Habits({}), visit.kind, tally), busy=known is not None)
+                    _add(writes.increments.setdefault(HABITS + family, Habits({})), visit.kind, tally)
+
+
+def _add(habits: Habits, kind: str, tally: Tally) -> Habits:
+    known = habits.tallies.get(kind)
+    habits.tallies[kind] = known.plus(tally) if known else tally
+    return habits

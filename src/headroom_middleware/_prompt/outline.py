@@ -1,0 +1,110 @@
+"""What lies around the history. A conversation's next request repeats it, and so need not be split again."""
+
+from hashlib import sha256
+
+import msgspec
+from msgspec import Struct
+
+from .._apis.base import Api
+from .._caller import Caller, session_in_body
+from .._models import MAX_NAME_LENGTH, identify
+from .._routes import Match
+from .memo import fingerprint
+from .model import MARK_BYTES, Call, Json
+from .splice import Span, UnreadableError, expect, members, parse
+
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+class Part(Struct, gc=False):
+    """The tools or the system prompt."""
+
+    start: int  # negative, and so counted from the end, if it follows the history
+    length: int
+    key: tuple[object, ...]  # in its memo
+
+
+class Outline(Struct, gc=False):
+    api: Api
+    call: Call
+    tools: Part | None
+    system: Part | None
+    before: int  # how many bytes precede the history
+    after: int
+    fingerprints: tuple[int, int]  # of those bytes
+    weight: int
+
+    def fits(self, body: bytes) -> bool:
+        """Whether this body differs from the outlined one only where the history stood."""
+        return len(body) > self.before + self.after and self.fingerprints == _around(body, self.before, self.after)
+
+
+def read_outline(data: bytes, route: Match, caller: Caller, aliases: dict[str, str]) -> Outline:
+    spans, api = members(data, (0, len(data))), route.api
+    if not api.carries(spans):
+        raise UnreadableError("other_model")
+    large = ("tools", api.system_field, api.history_field)
+    raw_fields = {key: data[start:end] for key, (start, end) in spans.items() if key not in large}
+    fields = {key: parse(raw) for key, raw in raw_fields.items()}
+    for key, kinds in api.field_types.items():
+        if fields.get(key) is not None:
+            expect(fields[key], kinds)
+    api, call = _read_call(fields, route, caller, aliases)
+    if api.history_field not in spans:
+        raise UnreadableError("wrong_shape")
+    before, history_end = spans[api.history_field]
+    after = len(data) - history_end
+
+    def part(span: Span | None, *context: object) -> Part | None:
+        if span is None or data.startswith(b"null", span[0]):
+            return None
+        start, end = span
+        key = api, fingerprint(memoryview(data)[start:end]), *context
+        return Part(start if start < before else start - len(data), end - start, key)
+
+    tools = part(spans.get("tools"), api.forces_tool(fields.get("tool_choice")))
+    system = part(spans.get(api.system_field)) if api.system_field else None
+    # Parsed JSON takes up to some thirty times its text.
+    weight = 2500 + sum(100 + len(key) + 32 * len(raw) for key, raw in raw_fields.items())
+    return Outline(api, call, tools, system, before, after, _around(data, before, after), weight)
+
+
+def _around(body: bytes, before: int, after: int) -> tuple[int, int]:
+    view = memoryview(body)
+    return fingerprint(view[:before]), fingerprint(view[-after:])
+
+
+def _read_call(fields: Json, route: Match, caller: Caller, aliases: dict[str, str]) -> tuple[Api, Call]:
+    """Return the dialect that the body is in, too."""
+    api = route.api
+    requested = (api.path_pattern and route.model) or fields.get("model") or route.model
+    if not requested or len(requested) > MAX_NAME_LENGTH:
+        raise UnreadableError("wrong_shape")
+    model = identify(aliases.get(requested, requested))
+    provider = route.provider or api.provider(model, route.path, caller.key_prefix)
+    api = api.dialect(model, provider)
+
+    parameters = {}
+    salts = {
+        "tools": f"{provider}\0{api.name}\0{model.name}\0".encode(errors="replace"),
+        "system": b"",
+        "messages": b"",
+    }
+    for name, level in api.parameters.items():
+        if (value := fields.get(name)) is not None and value != api.parameter_defaults.get(name):
+            parameters[name] = sha256(_encode_sorted(value)).digest()[:MARK_BYTES]
+            salts[level] += name.encode() + parameters[name]
+    if server_history := api.server_history(fields):  # the same words mean something else after another history
+        salts["messages"] += _encode_sorted(server_history)
+    return api, Call(
+        fields,
+        requested,
+        model,
+        provider,
+        api.cache_rules(model, provider, fields),
+        parameters,
+        (salts["tools"], salts["system"], salts["messages"]),
+        bool(server_history),
+        api.follow_ups_must_match(fields),
+        session_in_body(fields),
+    )

@@ -16,7 +16,8 @@ from ._placement.ledger import Ledger
 from ._placement.marker import Sites
 from ._plan import Plan, plan_edits, plan_unedited
 from ._prompt.chain import Chain
-from ._prompt.model import Prompt
+from ._prompt.model import LONG_TTL, Prompt
+from ._prompt.splice import UnreadableError
 from ._response.usage import Usage
 from ._result import Finding
 from ._settings import Headers, Settings
@@ -115,7 +116,11 @@ class Analysis:
         if self.hands_off:
             self.plan = plan_unedited(self.chain, "observe")
         else:
-            self.plan = plan_edits(self.reuse, self.cuts, sites, settings, self.paused, self.session)
+            try:
+                self.plan = plan_edits(self.reuse, self.cuts, sites, settings, self.paused, self.session)
+            except UnreadableError as error:  # a block that was to be marked repeats a key
+                self.step_aside(error.args[0])
+                return self.make_plan(None)
         self._announce()
         return self.plan
 
@@ -156,14 +161,23 @@ class Analysis:
             return self._pauses.refused(refused, self.writes)
 
     def conclude(self, usage: Usage) -> Diagnosis:
-        plan, trusted = self.plan, Usage() if usage.inconsistent else usage
-        diagnosis = diagnose(trusted, self.reuse, self.watch, plan.write_points, plan.chooser, self._being_written)
+        """`usage` must be consistent."""
+        plan = self.plan
+        diagnosis = diagnose(usage, self.reuse, self.watch, plan.write_points, plan.chooser, self._being_written)
         with self._state.lock:
             if self._learns:
-                learn(self.reuse, self.cuts, self._followed, trusted, self._state.ledger, self.writes)
-            self.reuse.correct(trusted, plan.write_points, missed=diagnosis.cause == "provider")
-            self.watch.branch.tokens = 0 if usage.several_passes else trusted.input or 0
+                learn(self.reuse, self.cuts, self._followed, usage, self._state.ledger, self.writes)
+            self.reuse.correct(usage, plan.write_points, missed=diagnosis.cause == "provider")
+            self.watch.branch.tokens = 0 if usage.several_passes else usage.input or 0
         return diagnosis
+
+    def long_write(self, usage: Usage) -> int:
+        """How much of the write had the longer lifetime, for a provider that does not say."""
+        points, write = self.plan.write_points, usage.write or 0
+        long_end = max((at for at, lifetime in points.items() if lifetime >= LONG_TTL), default=-1)
+        if long_end < 0 or long_end == max(points):
+            return 0 if long_end < 0 else write
+        return min(write, max(0, self.reuse.tokens(long_end, usage)[0] - (usage.read or 0)))
 
     def for_the_store(self) -> Writes:
         self.reuse.share(self.writes)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from contextlib import suppress
 from typing import Any, Unpack
 
 from asgiref.sync import sync_to_async
@@ -11,6 +12,7 @@ from ._pipeline import Pipeline
 from ._response.refusal import HeldAnswer
 from ._routes import Match
 from ._settings import Options
+from ._telemetry.setup import OWN_PROVIDERS, flush
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -35,6 +37,8 @@ class HeadroomMiddleware:
             # Servers differ on whether the path includes the root.
             if route := self._pipeline.match(root + path if root and not path.startswith(root) else path):
                 return await self._exchange(route, scope, receive, send)
+        elif OWN_PROVIDERS and scope["type"] == "lifespan":
+            send = _flushing(send)
         return await self.app(scope, receive, send)
 
     async def _exchange(self, route: Match, scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,6 +77,18 @@ class HeadroomMiddleware:
                 exchange.failed("store", error)
         body = await _off_loop(exchange, exchange.rewrite, fetched) if large else exchange.rewrite(fetched)
         return None if body is None else deque([{**received[0], "body": body}])
+
+
+def _flushing(send: Send) -> Send:
+    """After a SIGTERM, uvicorn ends without running exit handlers."""
+
+    async def flush_and_send(message: Message) -> None:
+        if message["type"].startswith("lifespan.shutdown"):
+            with suppress(Exception):  # the exporters log their own failures
+                await sync_to_async(flush, thread_sensitive=False)()
+        await send(message)
+
+    return flush_and_send
 
 
 async def _off_loop(exchange: Exchange, step: Callable[..., Any], *arguments: Any) -> Any:

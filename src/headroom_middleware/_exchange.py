@@ -116,7 +116,7 @@ class Exchange:
         return body
 
     def start_span(self) -> RequestSpan | None:
-        if self.span is None:
+        if self.span is None and self._pipeline.spans.wanted():
             self.span = self.attempt("telemetry", self._pipeline.spans.start, self.report, self._headers)
         return self.span
 
@@ -136,7 +136,7 @@ class Exchange:
     def respond(self, status: int, content_type: str, encoding: str) -> None:
         """The response that the client will see has started."""
         report = self.report
-        first, report.status = report.status is None, status
+        first, report.status, report.accepted = report.status is None, status, 200 <= status < 300
         if first and report.accepted:
             self._tap = self.attempt("response", Tap, report.route.api, content_type.lower(), encoding.strip().lower())
             self.feed = self._tap.feed if self._tap else ignore
@@ -173,21 +173,29 @@ class Exchange:
         if report.accepted:
             report.usage = (self._tap and self.attempt("response", self._tap.close)) or Usage()
             self.attempt("diagnose", self._conclude, report.usage)
-        if span := self.start_span():
+        if span := self.span or (report.status is None and self.start_span()):
             self.attempt("telemetry", span.end, report, error)
-        self.attempt("telemetry", self._pipeline.instruments.record, report)
+        if self._pipeline.instruments.wanted():
+            self.attempt("telemetry", self._pipeline.instruments.record, report)
 
     def _conclude(self, usage: Usage) -> None:
         result, analysis, pipeline = self.result, self.report.analysis, self._pipeline
         result.input_tokens, result.output_tokens = usage.input, usage.output
         result.cache_read_tokens, result.cache_write_tokens = usage.read, usage.write
-        provider, model = self.report.route.provider or "", ""
+        provider, model, long_write = self.report.route.provider or "", "", usage.long_write
+        if usage.inconsistent:
+            usage = Usage()
         if analysis:
             provider, model = analysis.prompt.call.provider, analysis.prompt.call.model.name
             self.report.diagnosis = diagnosis = analysis.conclude(usage)
             result.outcome, result.miss_cause = diagnosis.outcome, diagnosis.cause
             result.tokens_lost, result.advice = diagnosis.tokens_lost, diagnosis.advice
+            if usage.write and long_write is None:
+                long_write = analysis.long_write(usage)
             if pipeline.store:
                 pipeline.store.push(analysis.for_the_store())
-        if bill := pipeline.prices.bill(provider, model, usage, result.tokens_lost, pipeline.settings.clock()):
-            result.cost, result.saving, result.cost_lost = bill
+        long_write = min(long_write, usage.write or 0) if long_write else 0
+        if bill := pipeline.prices.bill(
+            provider, model, usage, long_write, result.tokens_lost, pipeline.settings.clock()
+        ):
+            result.cost, result.saving, result.cost_lost = bill.cost, bill.saving, bill.lost

@@ -27,7 +27,7 @@ class Pipeline:
         self.state = State()
         self.prices = Prices()
         self.spans = Spans(settings.tracer_provider)
-        self.instruments = Instruments(settings.meter_provider)
+        self.instruments = Instruments(settings.meter_provider, self.prices)
         self.log = Log()
         self.store = self._open_store(settings.store) if settings.store else None
 
@@ -40,5 +40,7 @@ class Pipeline:
 
     def report(self, stage: str, error: BaseException) -> None:
         with suppress(Exception):  # if telemetry itself is at fault, there is nowhere left to say so
-            self.log.error(stage, error)
-            self.instruments.error(stage)
+            try:
+                self.instruments.error(stage)
+            finally:
+                self.log.error(stage, error)

@@ -28,6 +28,7 @@ def plan_unedited(chain: Chain, chooser: str) -> Plan:
         plan.chooser, plan.write_points = "client", {position: ttl for position, ttl in theirs if position >= 0}
     if rules.style == "breakpoints":
         implicit = [chain.tail] if rules.implicit_write else []
+        plan.chooser = plan.chooser if rules.implicit_write else "client"  # even if it chose to cache nothing
         plan.write_points = dict.fromkeys([*plan.write_points, *implicit], rules.lifetime)
     return plan
 
@@ -40,7 +41,7 @@ def plan_edits(
     plan = plan_unedited(chain, "middleware")
     edits = prompt.tools.edits if prompt.tools and chain.tools is prompt.tools.stable else ()
     marking, long_end = chain.rules.style, -1
-    if plan.chooser != "client" and marking not in paused and api.may_mark(call.model, call.fields):
+    if plan.chooser != "client" and marking not in paused and api.may_mark(call.model):
         plan.markers, long_end = _place(reuse, cuts, sites, settings, paused)
 
     lifetimes: dict[int, int] = {}

@@ -2,7 +2,9 @@
 
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from ._models import WRITE_PRICES
 from ._response.usage import Usage
@@ -18,7 +20,7 @@ _PRICE_LIST_IDS = {
 _RATE_PERIOD = 1800  # some prices depend on the time of day
 
 
-class Rates(NamedTuple):
+class Rates(Struct, gc=False):
     """Dollars for one token."""
 
     input: float
@@ -28,7 +30,7 @@ class Rates(NamedTuple):
     long_write: float
 
 
-class Bill(NamedTuple):
+class Bill(Struct, gc=False):
     cost: float
     saving: float | None  # against no caching; negative when writes cost more than reads saved
     lost: float | None
@@ -48,22 +50,29 @@ class Prices:
                 return rates
         return None
 
-    def bill(self, provider: str, model: str, usage: Usage, tokens_lost: int | None, now: float) -> Bill | None:
-        if usage.input is None or usage.inconsistent:
+    def bill(
+        self, provider: str, model: str, usage: Usage, long_write: int, lost: int | None, now: float
+    ) -> Bill | None:
+        """`usage` must be consistent. `long_write` is the part of its writes with the longer lifetime."""
+        if usage.input is None:
             return None
-        rates = self.rates(provider, usage.response_model, usage.input, now) if usage.response_model else None
-        if (rates := rates or self.rates(provider, model, usage.input, now)) is None:
+        # The model that answered is the one billed. But on Bedrock only the request says in which region.
+        names = (model, usage.response_model) if provider == "aws.bedrock" else (usage.response_model, model)
+        for name in names:
+            if name and (rates := self.rates(provider, name, usage.input, now)):
+                break
+        else:
             return None
-        read, write, long_write = usage.read or 0, usage.write or 0, min(usage.long_write or 0, usage.write or 0)
+        read, write = usage.read or 0, usage.write or 0
         writing = (write - long_write) * rates.write + long_write * rates.long_write
         prompt = (usage.input - read - write) * rates.input + read * rates.read + writing
-        lost = None
-        if tokens_lost is not None:
-            rewritten = min(tokens_lost, write)
-            paid = (tokens_lost - rewritten) * rates.input + (rewritten and writing * rewritten / write)
-            lost = max(0.0, paid - tokens_lost * rates.read)
+        overpaid = None if lost is None else 0.0
+        if lost:
+            rewritten = min(lost, write)
+            paid = (lost - rewritten) * rates.input + (rewritten and writing * rewritten / write)
+            overpaid = max(0.0, paid - lost * rates.read)
         saving = None if usage.read is None else usage.input * rates.input - prompt
-        return Bill(prompt + (usage.output or 0) * rates.output, saving, lost)
+        return Bill(prompt + (usage.output or 0) * rates.output, saving, overpaid)
 
     def _look_up(self, provider: str, model: str, period: float) -> list[tuple[int, Rates]]:
         """The rates above each prompt size, the largest first."""

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from ._apis import APIS
 from ._apis.base import Api
 
+_MAX_REMEMBERED_PATH = 512
 _DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 
 
@@ -34,7 +37,7 @@ class Route:
             raise ValueError(f"routes: pattern {self.pattern!r} is not a regular expression: {error}") from None
 
 
-class Match(NamedTuple):
+class Match(Struct, frozen=True):
     api: Api
     path: str
     provider: str | None
@@ -46,8 +49,12 @@ class Router:
         self._custom = [(_ending(route.pattern), APIS[route.api], route.provider) for route in routes]
         self._built_in = [(api, _ending(api.path_pattern or "")) for api in APIS.values()]
         self._endings = tuple(ending for api in APIS.values() for ending in api.path_endings)
+        self._remembered = lru_cache(maxsize=256)(self._match)
 
     def match(self, path: str) -> Match | None:
+        return self._remembered(path) if len(path) <= _MAX_REMEMBERED_PATH else self._match(path)
+
+    def _match(self, path: str) -> Match | None:
         for pattern, api, provider in self._custom:
             if found := pattern.search(path):
                 return Match(api, path, provider, found.groupdict().get("model") or self._model(api, path))

@@ -17,6 +17,14 @@ _MARKABLE = frozenset(
 _MATCHED_FIELDS = ("thread", "resumption", "fallback_credit_token")
 MATCHED_BETAS = re.compile("message-threads-|resumption-|fallback-credit-")
 
+_OPENING_COUNTS = {
+    "input_tokens": "uncached",
+    "cache_read_input_tokens": "read",
+    "cache_creation_input_tokens": "write",
+}
+_COUNTS = {**_OPENING_COUNTS, "output_tokens": "output"}  # a stream opens with a placeholder for this one
+WRITES_BY_LIFETIME = {"ephemeral_5m_input_tokens": "short_write", "ephemeral_1h_input_tokens": "long_write"}
+
 
 class AnthropicMessages(Api):
     name = "anthropic_messages"
@@ -87,27 +95,29 @@ class AnthropicMessages(Api):
         starting = document.get("type") == "message_start"
         message = child(document, "message") if starting else document
         counts = child(message, "usage")
-        by_lifetime = child(counts, "cache_creation")
-        usage.count(
-            uncached=counts.get("input_tokens"),
-            output=None if starting else counts.get("output_tokens"),  # a stream opens with a placeholder
-            read=counts.get("cache_read_input_tokens"),
-            write=counts.get("cache_creation_input_tokens"),
-            short_write=by_lifetime.get("ephemeral_5m_input_tokens"),
-            long_write=by_lifetime.get("ephemeral_1h_input_tokens"),
-        )
+        usage.count(counts, _OPENING_COUNTS if starting else _COUNTS)
+        if "cache_creation" in counts:
+            usage.count(child(counts, "cache_creation"), WRITES_BY_LIFETIME)
         if usage.uncached is not None:
-            usage.input = usage.uncached + (usage.read or 0) + (usage.write or 0)
-        if any(child(counts, "server_tool_use").values()) or len(children(counts, "iterations")) > 1:
-            usage.several_passes = True
-        delta = child(document, "delta") or message
-        diagnostics = child(message, "diagnostics") or child(delta, "diagnostics")
-        usage.describe(
-            response_id=message.get("id"),
-            response_model=message.get("model"),
-            diagnostic=child(diagnostics, "cache_miss_reason").get("type"),
-        )
+            total = usage.uncached + (usage.read or 0) + (usage.write or 0)
+            grown = bool(usage.input) and total > (usage.input or 0) and bool(counts.get("server_tool_use"))
+            usage.input, usage.several_passes = total, usage.several_passes or grown or _ran_tools(message, counts)
+        delta = child(document, "delta") if "delta" in document else message
+        usage.describe(message)
         usage.finished(delta.get("stop_reason"))
+        if "diagnostics" in message or "diagnostics" in delta:
+            diagnostics = child(message, "diagnostics") or child(delta, "diagnostics")
+            usage.diagnosed(child(diagnostics, "cache_miss_reason").get("type"))
+
+
+def _ran_tools(message: Json, counts: Json) -> bool:
+    if "iterations" in counts and len(children(counts, "iterations")) > 1:
+        return True
+    # Code execution has no counter of its own.
+    return "server_tool_use" in counts and (
+        any(child(counts, "server_tool_use").values())
+        or any(block.get("type") in ("server_tool_use", "mcp_tool_use") for block in children(message, "content"))
+    )
 
 
 def has_text(text: str) -> bool:

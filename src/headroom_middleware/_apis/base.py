@@ -86,7 +86,7 @@ class Api(ABC):
     def marker_ttl(self, marker: Any) -> int:
         return LONG_TTL if expect(marker, dict).get("ttl") == "1h" else SHORT_TTL
 
-    def may_mark(self, model: Model, fields: Json) -> bool:
+    def may_mark(self, model: Model) -> bool:
         return True
 
     def takes_cache_key(self, model: Model, provider: str, always: bool) -> bool:

@@ -8,7 +8,12 @@ from .._prompt.model import Json
 from .._response.usage import Usage, child
 from .anthropic import AnthropicMessages
 
-_METRICS = "amazon-bedrock-invocationMetrics"
+_METRICS = {
+    "inputTokenCount": "uncached",
+    "outputTokenCount": "output",
+    "cacheReadInputTokenCount": "read",
+    "cacheWriteInputTokenCount": "write",
+}
 
 
 class BedrockInvoke(AnthropicMessages):
@@ -27,12 +32,6 @@ class BedrockInvoke(AnthropicMessages):
 
     def read_usage(self, document: Json, usage: Usage) -> None:
         # Claude's own events say more; Bedrock's closing metrics fill what they left out.
-        metrics = child(document, _METRICS)
-        reported = {
-            "uncached": metrics.get("inputTokenCount"),
-            "output": metrics.get("outputTokenCount"),
-            "read": metrics.get("cacheReadInputTokenCount"),
-            "write": metrics.get("cacheWriteInputTokenCount"),
-        }
-        usage.count(**{name: value for name, value in reported.items() if getattr(usage, name) is None})
+        missing = {theirs: ours for theirs, ours in _METRICS.items() if getattr(usage, ours) is None}
+        usage.count(child(document, "amazon-bedrock-invocationMetrics"), missing)
         super().read_usage(document, usage)

@@ -8,9 +8,20 @@ from .._models import Model
 from .._prompt.model import Carrier, Json
 from .._prompt.splice import expect
 from .._response.usage import Usage, child, children
-from .anthropic import AnthropicMessages, has_text
+from .anthropic import WRITES_BY_LIFETIME, AnthropicMessages, has_text
 from .base import Api, Level
 from .openai import OpenAIShaped, read_cache_details
+
+_COUNTS = {
+    "prompt_tokens": "input",
+    "completion_tokens": "output",
+    "cached_tokens": "read",  # Together
+    "num_cached_tokens": "read",  # Mistral
+    "prompt_cache_hit_tokens": "read",  # DeepSeek
+    "cache_read_input_tokens": "read",  # LiteLLM
+    "cache_creation_input_tokens": "write",
+}
+_LLAMA_COUNTS = {"total": "input", "cache_n": "read", "predicted_n": "output"}
 
 
 class ChatCompletions(OpenAIShaped):
@@ -43,23 +54,14 @@ class ChatCompletions(OpenAIShaped):
         timings = child(document, "timings")  # llama.cpp
         reused, processed = timings.get("cache_n"), timings.get("prompt_n")
         if type(reused) is int and type(processed) is int:
-            usage.count(input=reused + processed, read=reused, output=timings.get("predicted_n"))
+            usage.count({**timings, "total": reused + processed}, _LLAMA_COUNTS)
 
         counts = child(document, "usage") or child(child(document, "x_groq"), "usage")
-        usage.count(input=counts.get("prompt_tokens"), output=counts.get("completion_tokens"))
-        # Together, Mistral, DeepSeek and LiteLLM. OpenAI's own spelling comes last, and so wins.
-        for spelling in ("cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens"):
-            if spelling in counts:
-                usage.count(read=counts[spelling])
         details = child(counts, "prompt_tokens_details")
-        by_lifetime = child(details, "cache_creation_token_details")  # LiteLLM
-        usage.count(
-            write=counts.get("cache_creation_input_tokens"),
-            short_write=by_lifetime.get("ephemeral_5m_input_tokens"),
-            long_write=by_lifetime.get("ephemeral_1h_input_tokens"),
-        )
-        read_cache_details(details, usage)
-        usage.describe(response_id=document.get("id"), response_model=document.get("model"))
+        usage.count(counts, _COUNTS)
+        usage.count(child(details, "cache_creation_token_details"), WRITES_BY_LIFETIME)  # LiteLLM
+        read_cache_details(details, usage)  # OpenAI's own spelling comes last, and so wins
+        usage.describe(document)
         usage.finished(*(choice.get("finish_reason") for choice in children(document, "choices")))
 
 

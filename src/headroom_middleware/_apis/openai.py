@@ -16,11 +16,16 @@ _PROVIDERS_BY_KEY = {"sk-or-": "openrouter", "gsk_": "groq", "xai-": "x_ai", "AI
 _PROVIDERS_BY_MODEL = (
     (("openrouter/",), "openrouter"),
     (("groq/",), "groq"),
+    (("bedrock/",), "aws.bedrock"),
+    (("vertex_ai/",), "gcp.vertex_ai"),
     (("deepseek-chat", "deepseek-reasoner", "deepseek-v"), "deepseek"),
     (("mistral-", "ministral-", "magistral-", "codestral-", "devstral-", "pixtral-"), "mistral_ai"),
     (("grok-",), "x_ai"),
     (("gemini-",), "gcp.gemini"),
 )
+# The second is LiteLLM's other name for the third.
+_CACHE_COUNTS = {"cached_tokens": "read", "cache_creation_tokens": "write", "cache_write_tokens": "write"}
+_WRITES_BY_LIFETIME = {"ttl_30m_tokens": "short_write", "ttl_12h_tokens": "long_write"}
 _OTHER_HOSTS = CacheRules("automatic", rounding=128)
 _IN_MEMORY = CacheRules("automatic", minimum=1024, rounding=128)
 
@@ -69,9 +74,8 @@ class OpenAIShaped(Api):
         expect(marker, dict)
         return _BREAKPOINT_TTL
 
-    def may_mark(self, model: Model, fields: Json) -> bool:
-        # In explicit mode the client has chosen what is cached, even if that is nothing.
-        return model.vendor == "openai" and child(fields, "prompt_cache_options").get("mode") != "explicit"
+    def may_mark(self, model: Model) -> bool:
+        return model.vendor == "openai"
 
     def takes_cache_key(self, model: Model, provider: str, always: bool) -> bool:
         if always:
@@ -80,14 +84,8 @@ class OpenAIShaped(Api):
 
 
 def read_cache_details(details: Json, usage: Usage) -> None:
-    by_lifetime = child(details, "cache_write_tokens_details")
-    usage.count(write=details.get("cache_creation_tokens"))  # LiteLLM's second name for the same count
-    usage.count(
-        read=details.get("cached_tokens"),
-        write=details.get("cache_write_tokens"),
-        short_write=by_lifetime.get("ttl_30m_tokens"),
-        long_write=by_lifetime.get("ttl_12h_tokens"),
-    )
+    usage.count(details, _CACHE_COUNTS)
+    usage.count(child(details, "cache_write_tokens_details"), _WRITES_BY_LIFETIME)
 
 
 def _hosted_by_openai(model: Model, provider: str) -> bool:

@@ -56,16 +56,13 @@ class Responses(OpenAIShaped):
     def read_usage(self, document: Json, usage: Usage) -> None:
         response = child(document, "response") or document
         counts = child(response, "usage")
-        usage.count(input=counts.get("input_tokens"), output=counts.get("output_tokens"))
+        usage.count(counts, {"input_tokens": "input", "output_tokens": "output"})
         read_cache_details(child(counts, "input_tokens_details"), usage)
         if any(item.get("type") in _HOSTED_CALLS for item in children(response, "output")):
             usage.several_passes = True
         diagnostics = child(response, "prompt_cache_diagnostics")
-        usage.describe(
-            response_id=response.get("id"),
-            response_model=response.get("model"),
-            diagnostic=diagnostics.get("reason") or diagnostics.get("type"),
-        )
+        usage.describe(response)
+        usage.diagnosed(diagnostics.get("reason") or diagnostics.get("type"))
 
 
 class LateInstructions(Responses):

@@ -72,9 +72,9 @@ def lay_out(call: Call, *, sort_tools: bool) -> Layout:
     return Layout(
         blocks[: chain.system_start],
         blocks[chain.system_start : chain.head],
-        [] if prompt.server_history else blocks[chain.head :],
-        prompt.rules.minimum,
-        prompt.rules.style == "automatic",
+        [] if prompt.call.server_history else blocks[chain.head :],
+        chain.rules.minimum,
+        chain.rules.style == "automatic",
         tools.left_alone if tools else None,
         chain,
     )
@@ -92,8 +92,8 @@ def advice(drift: Drift) -> str:
 
 def price_of_a_miss(layout: Layout, tokens: int) -> float | None:
     """Dollars for one token that is written again instead of read, in a prompt of this many."""
-    prompt = layout._chain.prompt
-    rates = Prices().rates(prompt.provider, prompt.model.name, tokens, time.time())
+    call = layout._chain.prompt.call
+    rates = Prices().rates(call.provider, call.model.name, tokens, time.time())
     if rates is None:
         return None
     surcharge = 1 if layout.matches_inside_blocks else WRITE_PRICES[300]

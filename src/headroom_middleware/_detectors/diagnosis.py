@@ -4,10 +4,11 @@ from msgspec import Struct
 
 from .._response.usage import Usage
 from .._result import Drift
-from .drift import DriftWatch
+from .drift import IMAGES, DriftWatch
 from .reuse import Reuse
 
 _TRAILING_TOKENS = 32  # providers add a few after the last block, and never cache them
+_EXACT, _ROUGH = 0.998, 0.85  # how much of a counted prefix, and of an estimated one, a hit has to cover
 
 
 class Diagnosis(Struct, frozen=True):
@@ -38,6 +39,7 @@ _UNMARKED_ADVICE = {
     "observe": "This request was only observed: see headroom.skip.reason, or have the client set markers.",
     "client": "Have the client mark the end of the shared prefix, or send no markers and leave them to the middleware.",
     "middleware": "The middleware did not mark this prefix: see headroom.markers.reasons and the placement setting.",
+    "gateway": "No marker reached the provider: have the gateway pass cache_control on, as typed models may drop it.",
     "lookback": "Add a marker within 20 blocks of the last cached one, as adaptive placement does.",
 }
 
@@ -50,16 +52,19 @@ def diagnose(
         return _UNKNOWN
     rules, read = reuse.chain.rules, usage.read
     drift = watch.drift if watch.drift and not watch.drift.absorbed else None
+    if drift and reuse.read_unseen_turns(usage):
+        drift = None  # another worker's request has paid for it
 
     position = max(reuse.seen, in_flight)
     reusable, exact = reuse.tokens(position, usage)
-    # A share worked out from sizes is rough. If an entry should be there, any read near it was of that entry.
-    margin = 0.99 if exact else 0.5 if position == reuse.live else 0.85
+    enough = reusable * _EXACT if exact else _enough_by_estimate(reuse, position, reusable, usage)
     if drift and watch.previous:
         before = watch.previous.tokens
-        reusable, margin = max(reusable, before or usage.input), 0.99 if before else 0.85
-    reusable = min(reusable, usage.input)
-    if read and (reusable < rules.minimum or read >= reusable * margin - rules.rounding - _TRAILING_TOKENS):
+        reusable = max(reusable, before or reuse.tokens(len(reuse.chain.blocks) - 1, usage)[0])
+        enough = reusable * (_EXACT if before else _ROUGH)
+    if reusable > usage.input:
+        reusable, enough = usage.input, enough * usage.input / reusable
+    if read and (reusable < rules.minimum or read >= enough - rules.rounding - _TRAILING_TOKENS):
         return _HIT
 
     outcome = "partial" if read else "miss"
@@ -76,10 +81,11 @@ def diagnose(
         return Diagnosis(outcome, "first_seen", 0, "Nothing to do: no earlier request left a prefix to reuse.")
 
     # An entry that holds nearly all of what was lost is the one that should have been read.
-    enough = read + 0.9 * lost
-    entries = [at for at, link in reuse.links.items() if link.lifetime and reuse.tokens(at, usage)[0] >= enough]
+    most = read + 0.9 * lost
+    entries = [at for at, link in reuse.links.items() if link.lifetime and reuse.tokens(at, usage)[0] >= most]
     entry = max(entries, default=None)
-    if entry is None or not reuse.reaches(entry, markers):
+    marked_after_us = not markers and usage.write
+    if entry is None or not (marked_after_us or reuse.reaches(entry, markers)):
         if entry is None:
             whose = reuse.links[reuse.seen].unmarked_by or chooser
         else:
@@ -96,7 +102,17 @@ def diagnose(
     return Diagnosis(outcome, "provider", lost, advice)
 
 
+def _enough_by_estimate(reuse: Reuse, position: int, reusable: int, usage: Usage) -> float:
+    """A share worked out from sizes is rough. If an entry should be there, a read is of the entry nearest to it."""
+    if position != reuse.live:
+        return reusable * _ROUGH
+    before = max((at for at, link in reuse.links.items() if at < position and link.lifetime), default=-1)
+    return min(reusable * _ROUGH, (reuse.tokens(before, usage)[0] + reusable) / 2)
+
+
 def drift_advice(drift: Drift) -> str:
     if drift.volatile_kind:
         return f"Move the {drift.volatile_kind} on line {drift.line} of {drift.path} into the latest user message."
+    if drift.path == IMAGES:
+        return "Nothing to do: a conversation's first image has its history written anew."
     return _DRIFT_ADVICE[drift.cause].format(path=drift.path)

@@ -40,7 +40,8 @@ def first_difference(old: Branch, new: Branch, chain: Chain, *, last_message: bo
         return Difference("model", "model", "model_switch", old.model, new.model)
     if old.tools_forwarded != new.tools_forwarded:
         return _in_tools(old, new)
-    if old.system != new.system:
+    # The server holds the system messages of a history that it keeps.
+    if old.system != new.system and (old.system_field != new.system_field or not chain.prompt.call.server_history):
         return _in_system(old, new, chain)
     if old.parameters != new.parameters:
         names = sorted(old.parameters.keys() | new.parameters.keys())

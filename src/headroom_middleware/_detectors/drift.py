@@ -9,6 +9,7 @@ from .._stores.memory import Memory
 from .._stores.records import CONVERSATION, Branch, Conversation, Writes
 from .difference import Difference, first_difference
 
+IMAGES = "images"  # whether there are any acts on Claude's cache as a parameter does
 MAX_BRANCHES = 4
 _RECENT_TURNS = 6  # how many turns another worker may have served before we lose the thread
 
@@ -92,14 +93,18 @@ def branch_of(chain: Chain, now: float) -> Branch:
     tools = prompt.tools if chain.system_start else None
     history = prompt.history
     count = 0 if prompt.call.server_history else len(history.messages) - history.leading
+    parameters = prompt.call.parameters
+    if history.first_image is not None and chain.rules.style == "markers":
+        parameters = {**parameters, IMAGES: b"\xff" * MARK_BYTES}
     return Branch(
         now,
         prompt.call.model.mark,
-        prompt.call.parameters,
+        parameters,
         tools.sent.digest if tools else b"",
         chain.tools.digest if tools and chain.tools else b"",
         tools.marks[:_MAX_TOOLS] if tools else [],
         prompt.system.digest,
+        prompt.system.field_digest,
         prompt.system.marks,
         count,
         history.marks[: min(count, _MAX_MESSAGES) * MARK_BYTES],

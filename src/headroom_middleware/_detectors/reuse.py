@@ -15,6 +15,7 @@ _FIRST_BLOCKS = 12
 _LAST_BLOCKS = 24
 _TURNS = 8
 _NEW_BLOCKS = 4  # remembered at each end of what is new
+_BYTES_PER_TOKEN = 4
 _FOREVER = 2**31
 _NEVER_SEEN = Link(0.0, uses=0)
 
@@ -122,8 +123,17 @@ class Reuse:
         link = self.links.get(position)
         if link and link.tokens:
             return link.tokens, link.exact
-        total = self.chain.size(len(self.chain.blocks) - 1)
-        return (usage.input or 0) * self.chain.size(position) // (total or 1), False
+        size = self.chain.size(position)
+        if usage.several_passes:  # the count is of more than we sent
+            return size // _BYTES_PER_TOKEN, False
+        return (usage.input or 0) * size // (self.chain.size(len(self.chain.blocks) - 1) or 1), False
+
+    def read_unseen_turns(self, usage: Usage) -> bool:
+        """Whether the provider read turns that we never saw, which another worker must have served."""
+        if not usage.read or self.turns_since <= self.continues or usage.several_passes:
+            return False
+        known, answered = (self.tokens(at, usage)[0] for at in (self.seen, self.chain.turn_ends(1)[0]))
+        return usage.read > (known + max(answered, known * 1.1)) / 2
 
     def correct(self, usage: Usage, markers: dict[int, int], missed: bool) -> None:
         """Let the provider's counts overrule what `commit` assumed."""
@@ -138,8 +148,11 @@ class Reuse:
                 written[last].cached = self.now
             elif max(markers) > self.live or missed:
                 counted[max(markers)] = read + usage.write
+        # Had a marker past the minimum arrived, the provider would have read or written.
+        dropped = usage.write == usage.read == 0 and rules.style == "markers" and bool(markers)
+        dropped = dropped and self.tokens(max(markers), usage)[0] >= 1.5 * rules.minimum
         # With turns that we never saw, the read may have gone past our entry, and so not measure it.
-        if read and marks and self.live >= 0:
+        if read and marks and self.live >= 0 and not missed:
             guess, exact = self.tokens(self.live, usage)
             if not exact and read >= guess / 2 and (read <= guess or not self.turns_since):
                 counted.setdefault(self.live, read)
@@ -149,7 +162,9 @@ class Reuse:
                 link.tokens, link.exact = counted[at], True
             elif not link.tokens:
                 link.tokens = self.tokens(at, usage)[0]
-            if missed and marks and link.tokens > read:
+            if dropped:
+                link.lifetime, link.unmarked_by = 0, "gateway"
+            elif missed and marks and link.tokens > read:
                 link.lifetime = markers.get(at, 0)
             if link.tokens < rules.minimum and (link.exact or link.tokens < rules.minimum / 2):
                 link.lifetime = 0

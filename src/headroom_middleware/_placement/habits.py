@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from .._stores.records import TALLY_SCALES, Tally
 
-# The places in a tally. Uses that did not come back soon have two short scales, to age them by, and the three views.
-_YOUNG, _WAITING = 0, 1
-_NOT_SOON, _SOON, _LATE = 2, 5, 8
-_KEPT, _LOST = 11, 12
+# The places in a tally. Uses that did not come back soon have three scales to age them by, and the three views.
+_FRESH, _YOUNG, _WAITING = 0, 1, 2
+_NOT_SOON, _SOON, _LATE = 3, 6, 9
+_KEPT, _LOST = 12, 13
 _VIEWS = [(view, TALLY_SCALES[_NOT_SOON + view]) for view in (2, 1, 0)]
 _PRIOR_USES = 3.0  # how many uses a prior is worth
 
@@ -50,9 +50,10 @@ def estimate(tallies: list[Tally], now: float, weight: int) -> Habit:
     strength, waiting_scale = _PRIOR_USES * max(weight, 1), TALLY_SCALES[_WAITING]
     for tally in tallies:
         sums = tally.as_of(now)
+        too_young = 2 * sums[_YOUNG] - sums[_FRESH]  # nearly all of a use at first, and half of it after 75 s
         for view, scale in _VIEWS:
             not_soon, came_soon, came_late = sums[_NOT_SOON + view], sums[_SOON + view], sums[_LATE + view]
-            overdue = max(0.0, not_soon - sums[_YOUNG])
+            overdue = max(0.0, not_soon - too_young)
             soon = (came_soon + strength * soon) / (came_soon + overdue + strength)
             long_overdue = (not_soon - sums[_WAITING]) * scale / (scale - waiting_scale)
             late = (came_late + strength * late) / (max(came_late, long_overdue) + strength)

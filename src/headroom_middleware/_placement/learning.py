@@ -39,18 +39,10 @@ def learn(
         elif gap <= LONG_TTL:
             counts.late += weight
 
-    if read and not reuse.continues and _read_unseen_history(reuse, usage, read):
+    if not reuse.continues and reuse.read_unseen_turns(usage):  # another worker marked the like, and it paid
         for cut in cuts:
             if cut.position > reuse.seen and usage.long_write:
                 cut.account.counts.late += cut.visit.weight
             elif cut.position > reuse.seen:
                 cut.account.counts.soon += cut.visit.weight
     ledger.settle(touched, now, writes)
-
-
-def _read_unseen_history(reuse: Reuse, usage: Usage, read: int) -> bool:
-    """Whether the provider read turns that we never saw. Another worker marked them, and it paid."""
-    if not reuse.turns_since or usage.several_passes:
-        return False
-    known, answered = (reuse.tokens(at, usage)[0] for at in (reuse.seen, reuse.chain.turn_ends(1)[0]))
-    return read > (known + max(answered, known * 1.1)) / 2

@@ -6,14 +6,14 @@ from .._apis.base import Api
 from .model import Carrier, Json
 from .splice import UnreadableError, expect
 
-# Its index, its canonical form, its size, how it takes a marker, the lifetimes of the client's markers, its text.
+# Its index, its canonical form, how many images it holds, how it takes a marker, the lifetimes of its markers, its text.
 Part = tuple[int | None, bytes, int, Carrier | None, list[int] | None, str | None]
 
 TEXT = b"\xff"  # opens a text block; UTF-8 has no such byte, so no text can pass for two blocks
 _OBJECT = b"\xfe"
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
 _IMAGE_TYPES = frozenset({"image", "image_url", "input_image"})
-_IMAGE_SIZE = 6000  # an image is billed by its pixels, at most about as much as this many bytes of text
+IMAGE_SIZE = 6000  # an image is billed by its pixels, at most about as much as this many bytes of text
 _MARKER_FIELDS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 _USERS_OWN = frozenset({"input", "arguments", "input_schema", "parameters", "output_schema"})  # any key may be in these
 _USUAL_KEYS = frozenset({"type", "text", "id", "name", "input", "tool_use_id", "content", "is_error"})
@@ -33,7 +33,7 @@ def read_parts(api: Api, message: Json, role: str, unmarkable_calls: set[str]) -
     plain = False
     if type(content) is str:
         form = TEXT + content.encode()
-        parts.append((None, form, len(form), api.carrier(message, content, unmarkable_calls), None, content))
+        parts.append((None, form, 0, api.carrier(message, content, unmarkable_calls), None, content))
     elif type(content) is list:
         for block in content:
             if type(block) is not dict or type(kind := block.get("type")) is not str:
@@ -50,7 +50,7 @@ def read_parts(api: Api, message: Json, role: str, unmarkable_calls: set[str]) -
                 if "input" in block:  # the model reads a call's arguments in the order given
                     block["input"] = msgspec.Raw(_encode(block["input"]))
                 form = _OBJECT + _encode_sorted(block)
-            parts.append((len(parts), form, images * _IMAGE_SIZE or len(form), carrier, markers, text))
+            parts.append((len(parts), form, images, carrier, markers, text))
     elif content is not None:
         raise UnreadableError("wrong_shape")
     parts = parts or [(None, b"", 0, None, None, None)]

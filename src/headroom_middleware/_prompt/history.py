@@ -5,7 +5,7 @@ from hashlib import sha256
 from operator import attrgetter
 
 from .._apis.base import Api
-from .blocks import read_parts
+from .blocks import IMAGE_SIZE, read_parts
 from .memo import Memo, fingerprint
 from .model import MARK_BYTES, OPENING_BYTES, Block, History, Json, Message, System
 from .splice import Span, UnreadableError, elements, parse
@@ -84,6 +84,7 @@ def _common_part(known: History, same_bytes: int, array: memoryview) -> History 
         known.markers[: bisect_left(known.markers, (last.blocks_end,))],
         set(known.unmarkable_calls),
         known.opening[: last.opening_end],
+        known.first_image if (known.first_image or 0) < count else None,
     )
 
 
@@ -107,10 +108,12 @@ def _add(api: Api, history: History, message: Json, start: int, end: int, as_sen
     header, parts, plain = read_parts(api, message, role, history.unmarkable_calls)
     own, opening = sha256(header), history.opening
     size += len(header)
-    for part, form, form_size, carrier, markers, _ in parts:
+    for part, form, images, carrier, markers, _ in parts:
         own.update(form)
         mark = own.digest()
-        size += form_size
+        size += images * IMAGE_SIZE or len(form)
+        if images and history.first_image is None:
+            history.first_image = position
         if markers:
             history.markers += [(len(blocks), ttl) for ttl in markers]
         blocks.append(Block(sha256(before + mark).digest()[:12], size, position, part, carrier))

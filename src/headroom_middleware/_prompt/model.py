@@ -56,6 +56,7 @@ class System(Struct, gc=False):
     markers: list[tuple[int, int]] = []  # the client's, as (block, lifetime)
     opening: bytes = b""  # the first bytes of the canonical form
     digest: bytes = bytes(8)
+    field_digest: bytes = bytes(8)  # without the leading messages
     marks: list[tuple[bytes, bytes]] = []  # of the first blocks: a digest, and a mark for each line
     findings: list[Finding] = []
     weight: int = 1000  # roughly the memory that this holds
@@ -84,6 +85,7 @@ class History(Struct, gc=False):
     markers: list[tuple[int, int]] = []
     unmarkable_calls: set[str] = set()
     opening: bytes = b""
+    first_image: int | None = None  # the message that holds it
 
     def digest(self, count: int) -> bytes:
         """Of the first `count` messages after the leading ones."""

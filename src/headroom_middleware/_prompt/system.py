@@ -6,7 +6,7 @@ from typing import Any
 
 from .._apis.base import Api
 from .._detectors.volatile import scan
-from .blocks import TEXT, read_parts
+from .blocks import IMAGE_SIZE, TEXT, read_parts
 from .model import MARK_BYTES, OPENING_BYTES, Block, Json, System, SystemBlock
 
 # A change past these is still seen, but is placed at the limit.
@@ -21,13 +21,14 @@ _BILLING_BLOCK = "x-anthropic-billing-header:"
 def read_system_field(api: Api, content: Any) -> System:
     system = System()
     add_system_message(api, system, {"content": content}, api.system_field or "", None)
+    system.field_digest = system.digest
     return system
 
 
 def add_system_message(api: Api, system: System, message: Json, path: str, position: int | None) -> None:
     """Add a leading message, or with no `position` the top-level system field dressed as one."""
     header, parts, _ = read_parts(api, message, message.get("role", "system"), set())
-    for part, form, size, carrier, markers, text in parts:
+    for part, form, images, carrier, markers, text in parts:
         if text is not None and not system.blocks and text.startswith(_BILLING_BLOCK) and "\n" not in text.strip():
             system.markers += [(-1, ttl) for ttl in markers or ()]
             continue
@@ -40,7 +41,7 @@ def add_system_message(api: Api, system: System, message: Json, path: str, posit
         digest = sha256(header)
         digest.update(form)
         each = SystemBlock(
-            Block(digest.digest(), size + len(header), position, part, carrier),
+            Block(digest.digest(), len(header) + (images * IMAGE_SIZE or len(form)), position, part, carrier),
             where,
             b"".join([sha256(line).digest()[:MARK_BYTES] for line in lines]),
             [0, *accumulate([len(line) + 1 for line in lines[:-1]])],
@@ -54,7 +55,7 @@ def joined(field: System, leading: System) -> System:
     """The top-level system field, then the leading system messages."""
     if not leading.blocks and not leading.markers:
         return field
-    system = System(opening=(field.opening + leading.opening)[:OPENING_BYTES])
+    system = System(opening=(field.opening + leading.opening)[:OPENING_BYTES], field_digest=field.digest)
     system.markers = field.markers + [(len(field.blocks) + index, ttl) for index, ttl in leading.markers]
     for each in (*field.blocks, *leading.blocks):
         _append(system, each)

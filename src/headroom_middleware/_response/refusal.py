@@ -42,4 +42,5 @@ class HeldAnswer:
         # A typed model's complaint echoes its input, markers and all.
         if "respelled" in edits and _WANTED_A_STRING.search(text):
             return ("respelled",)
-        return tuple(named[:1]) or edits
+        # To pause the sorting would change every live prefix, so it is blamed last.
+        return tuple(named[:1] or [edit for edit in edits if not edit.endswith("_order")]) or edits

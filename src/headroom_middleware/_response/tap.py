@@ -8,6 +8,7 @@ from .._apis.base import Api
 from .framing import AwsEventStream, EventStream, JsonBody
 from .usage import Usage
 
+_GZIP_OR_ZLIB = 47  # by its header
 _INFLATE_STEP = 256 * 1024
 _MAX_INFLATION = 200  # times the compressed size, past the first 16 MiB
 _FREE_INFLATION = 16 * 2**20
@@ -47,7 +48,7 @@ def ignore(chunk: bytes) -> None:
 class _Inflater:
     def __init__(self, feed: Callable[[bytes], None]) -> None:
         self._feed = feed
-        self._stream = zlib.decompressobj(47)  # gzip or zlib, by its header
+        self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)
         self._allowance = _FREE_INFLATION
 
     def feed(self, chunk: bytes) -> None:
@@ -55,11 +56,15 @@ class _Inflater:
             return
         self._allowance += _MAX_INFLATION * len(chunk)
         try:
-            while self._allowance >= 0 and (piece := self._stream.decompress(chunk, _INFLATE_STEP)):
+            while self._allowance >= 0:
+                piece = self._stream.decompress(chunk, _INFLATE_STEP)
                 self._allowance -= len(piece)
                 self._feed(piece)
                 chunk = self._stream.unconsumed_tail
+                if self._stream.eof:  # some servers compress each event by itself
+                    chunk, self._stream = self._stream.unused_data, zlib.decompressobj(_GZIP_OR_ZLIB)
+                    self._allowance -= len(chunk)  # it was copied
+                if not piece and not chunk:
+                    return
         except zlib.error:
             self._allowance = -1
-        if self._stream.eof:
-            self._allowance = -1  # zlib would keep whatever follows

@@ -29,16 +29,21 @@ class Usage(Struct, gc=False):
         cached, by_lifetime = (self.read or 0) + (self.write or 0), (self.short_write or 0) + (self.long_write or 0)
         return (self.input is not None and cached > self.input) or (self.write is not None and by_lifetime > self.write)
 
-    def count(self, **reported: Any) -> None:
-        """Later counts replace earlier ones; a null or a nonsense value replaces nothing."""
-        for name, value in reported.items():
-            if type(value) is int and 0 <= value < _MAX_COUNT:
-                setattr(self, name, value)
+    def count(self, reported: dict[str, Any], names: dict[str, str]) -> None:
+        """`names` maps the provider's to ours. Later counts replace earlier ones; a null or nonsense replaces nothing."""
+        for theirs, ours in names.items():
+            if type(value := reported.get(theirs)) is int and 0 <= value < _MAX_COUNT:
+                setattr(self, ours, value)
 
-    def describe(self, **reported: Any) -> None:
-        for name, value in reported.items():
-            if value and type(value) is str:
-                setattr(self, name, value[:_MAX_LABEL])
+    def describe(self, response: dict[str, Any]) -> None:
+        if (name := response.get("id")) and type(name) is str:
+            self.response_id = name[:_MAX_LABEL]
+        if (model := response.get("model")) and type(model) is str:
+            self.response_model = model[:_MAX_LABEL]
+
+    def diagnosed(self, reason: Any) -> None:
+        if reason and type(reason) is str:
+            self.diagnostic = reason[:_MAX_LABEL]
 
     def finished(self, *reasons: Any) -> None:
         if named := [reason[:_MAX_LABEL] for reason in reasons if type(reason) is str]:

@@ -9,7 +9,8 @@ from .._stores.records import REFUSALS, Refusals, Writes
 PAUSE = 900.0
 _ACCEPTED_FOR = 3600.0
 _REFRESH = 60.0  # a success is written down this often, not for every request
-_NOTHING = Refusals({}, {})
+_STRIKES = 3  # callers refused with no success between, after which the route is taken to have changed
+_NOTHING = Refusals(0.0)
 
 
 class Pauses:
@@ -26,28 +27,34 @@ class Pauses:
     def paused(self) -> set[str]:
         paused = set()
         for key in (self._route, self._caller):
-            if (record := self._table.get(key)) and record.refused:
-                paused |= {edit for edit, at in record.refused.items() if self._now - at < PAUSE}
+            if (record := self._table.get(key)) and record.paused:
+                paused |= {edit for edit, until in record.paused.items() if self._now < until}
         return paused
 
     def accepted(self, edits: tuple[str, ...], writes: Writes) -> None:
-        record = self._table.get(self._route) or _NOTHING
+        route, now = self._table.get(self._route) or _NOTHING, self._now
         for edit in edits:
-            if edit in record.refused or self._now - record.accepted.get(edit, -_REFRESH) >= _REFRESH:
-                refused = {edit: at for edit, at in record.refused.items() if edit not in edits}
-                self._put(self._route, Refusals(record.accepted | dict.fromkeys(edits, self._now), refused), writes)
+            if edit in route.strikes or now - route.accepted.get(edit, -_REFRESH) >= _REFRESH:
+                paused = {edit: until for edit, until in route.paused.items() if edit not in edits}
+                strikes = {edit: count for edit, count in route.strikes.items() if edit not in edits}
+                self._put(
+                    self._route, Refusals(now, route.accepted | dict.fromkeys(edits, now), paused, strikes), writes
+                )
                 return
 
     def refused(self, edits: tuple[str, ...], writes: Writes) -> str:
         """Pause these edits, and say how widely: an edit that passes for others is paused for this caller alone."""
-        accepted = (self._table.get(self._route) or _NOTHING).accepted
-        passing = [edit for edit in edits if edit in accepted and self._now - accepted[edit] < _ACCEPTED_FOR]
-        failing = [edit for edit in edits if edit not in passing]
-        for key, paused in ((self._caller, passing), (self._route, failing)):
-            if paused:
-                record = self._table.get(key) or _NOTHING
-                self._put(key, Refusals(record.accepted, record.refused | dict.fromkeys(paused, self._now)), writes)
-        return "route" if failing else "caller"
+        route, caller = (self._table.get(key) or _NOTHING for key in (self._route, self._caller))
+        now, strikes, for_all, for_caller = self._now, dict(route.strikes), {}, {}
+        for edit in edits:
+            strikes[edit] = strikes.get(edit, 0) + (caller.paused.get(edit, now) <= now)
+            for_caller[edit] = now + PAUSE
+            if strikes[edit] >= _STRIKES or now - route.accepted.get(edit, -_ACCEPTED_FOR) >= _ACCEPTED_FOR:
+                # Should the caller be the odd one, others get to try the edit before it does again.
+                for_all[edit], for_caller[edit] = now + PAUSE, now + 2 * PAUSE
+        self._put(self._route, Refusals(now, route.accepted, route.paused | for_all, strikes), writes)
+        self._put(self._caller, Refusals(now, paused=caller.paused | for_caller), writes)
+        return "route" if for_all else "caller"
 
     def _put(self, key: bytes, record: Refusals, writes: Writes) -> None:
         self._table.put(key, record, busy=True)

@@ -62,7 +62,7 @@ def _written_at(record: Record) -> float:
     if isinstance(record, Conversation):
         return max((branch.seen for branch in record.branches), default=0)
     if isinstance(record, Refusals):
-        return max((*record.accepted.values(), *record.refused.values()), default=0)
+        return record.changed
     return 0  # the store's habits sum up every worker's
 
 

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 LINK, CONVERSATION, HABITS, REFUSALS = b"l", b"c", b"h", b"r"
 
 # A tally is a row of sums, each fading with its own time constant in seconds. _placement/habits.py reads them.
-TALLY_SCALES = (60, 1200, 400, 3000, 15000, 400, 3000, 15000, 400, 3000, 15000, 1200, 1200)
+TALLY_SCALES = (30, 60, 1200, 400, 3000, 15000, 400, 3000, 15000, 400, 3000, 15000, 1200, 1200)
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -48,6 +48,7 @@ class Branch(Struct, gc=False):
     tools_forwarded: bytes
     tools: list[tuple[bytes, bytes, int]]
     system: bytes
+    system_field: bytes  # the same, without the leading system messages
     system_blocks: list[tuple[bytes, bytes]]  # each block's digest, and a mark for each of its lines
     messages: Count
     message_marks: bytes
@@ -83,10 +84,12 @@ class Habits(Struct, gc=False):
 
 
 class Refusals(Struct, gc=False):
-    """For one route and model, or one caller there: when each edit last passed, and was last refused."""
+    """For one route and model, or one caller there. Each mapping is by edit."""
 
-    accepted: dict[str, float]
-    refused: dict[str, float]
+    changed: float
+    accepted: dict[str, float] = {}  # when it last passed
+    paused: dict[str, float] = {}  # until when
+    strikes: dict[str, Count] = {}  # how many callers it has failed for since it last passed
 
 
 Record = Link | Conversation | Habits | Refusals

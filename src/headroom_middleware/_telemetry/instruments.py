@@ -3,8 +3,9 @@
 from opentelemetry import metrics
 from opentelemetry.metrics import MeterProvider
 
+from .._prices import Prices
 from .._version import VERSION
-from . import SCOPE
+from . import SCOPE, is_real
 from .attributes import MAX_VALUE_LENGTH, Attributes
 from .report import Report
 
@@ -14,7 +15,8 @@ _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.
 
 
 class Instruments:
-    def __init__(self, provider: MeterProvider | None) -> None:
+    def __init__(self, provider: MeterProvider | None, prices: Prices) -> None:
+        self._real, self._prices = provider is not None, prices
         meter = metrics.get_meter(SCOPE, VERSION, provider)
         counter = meter.create_counter
         self._requests = counter("headroom.requests", "{request}", "Requests, by cache outcome and miss cause")
@@ -33,6 +35,11 @@ class Instruments:
             "headroom.duration", "s", "Time spent in the middleware", explicit_bucket_boundaries_advisory=_SECONDS
         )
         self._models: tuple[set[str], set[str]] = set(), set()
+
+    def wanted(self) -> bool:
+        """Whether there is a provider yet. The global one may be set at any time."""
+        self._real = self._real or is_real(metrics.get_meter_provider())
+        return self._real
 
     def error(self, stage: str) -> None:
         self._errors.add(1, {"headroom.error.stage": stage})
@@ -75,15 +82,17 @@ class Instruments:
         analysis = report.analysis
         if analysis is None:
             return {"gen_ai.provider.name": report.route.provider or _OTHER, "gen_ai.request.model": _OTHER}
-        model = analysis.prompt.call.requested_model[:MAX_VALUE_LENGTH]
+        call = analysis.prompt.call
+        model = call.requested_model[:MAX_VALUE_LENGTH]
         unpriced, priced = self._models
         if model not in priced and model not in unpriced:
-            admitted = unpriced if report.result.cost is None else priced
+            listed = report.result.cost and self._prices.rates(call.provider, call.model.name, 0, analysis.now)
+            admitted = priced if listed else unpriced
             if report.accepted and len(admitted) < MAX_MODEL_LABELS:
                 admitted.add(model)
             else:
                 model = _OTHER
-        labels = {"gen_ai.provider.name": analysis.prompt.call.provider, "gen_ai.request.model": model}
+        labels = {"gen_ai.provider.name": call.provider, "gen_ai.request.model": model}
         if analysis.arm:
             labels["headroom.holdout.arm"] = analysis.arm
         return labels

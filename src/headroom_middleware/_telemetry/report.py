@@ -17,13 +17,10 @@ class Report(Struct):
     auth: Auth | None = None
     analysis: Analysis | None = None  # None if the body was not read, or we failed on it
     status: int | None = None
+    accepted: bool = False  # a 2xx has started
     usage: Usage | None = None
     diagnosis: Diagnosis | None = None
     refused: tuple[str, ...] = ()
     pause_scope: str | None = None
     faults: list[tuple[str, str]] = []  # our own, as (stage, exception class)
     own_time: float = 0.0
-
-    @property
-    def accepted(self) -> bool:
-        return self.status is not None and 200 <= self.status < 300

@@ -6,6 +6,8 @@ from typing import Any
 
 _PROTOCOLS = {"grpc": "grpc", "http/protobuf": "http"}
 
+OWN_PROVIDERS: list[Any] = []
+
 
 def configure_opentelemetry() -> None:
     """Export traces and metrics over OTLP, as the standard `OTEL_*` variables say. Both are flushed at exit.
@@ -22,8 +24,16 @@ def configure_opentelemetry() -> None:
         tracer_provider = TracerProvider()
         tracer_provider.add_span_processor(BatchSpanProcessor(module.OTLPSpanExporter()))
         trace.set_tracer_provider(tracer_provider)
+        OWN_PROVIDERS.append(tracer_provider)
     if not isinstance(metrics.get_meter_provider(), MeterProvider) and (module := _exporter("METRICS", "metric")):
-        metrics.set_meter_provider(MeterProvider([PeriodicExportingMetricReader(module.OTLPMetricExporter())]))
+        meter_provider = MeterProvider([PeriodicExportingMetricReader(module.OTLPMetricExporter())])
+        metrics.set_meter_provider(meter_provider)
+        OWN_PROVIDERS.append(meter_provider)
+
+
+def flush() -> None:
+    for provider in OWN_PROVIDERS:
+        provider.force_flush()
 
 
 def _exporter(signal: str, module: str) -> Any:

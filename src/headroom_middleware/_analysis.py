@@ -58,13 +58,14 @@ class Analysis:
         self._settings, self._state, self._api, self._caller = settings, state, api, caller
         self.now = now = settings.clock()
         self.prompt, call = prompt, prompt.call
-        self.session = _caller.session_id(headers, call.session)
+        self.session = _caller.session_id(headers, call)
+        self.conversation = self.session or call.conversation
         self._thread = None
-        if self.session is None:
+        if self.conversation is None:
             identity = sha256(caller.id + prompt.history.digest(1 if prompt.history.blocks else 0)).digest()
         else:
-            identity = _caller.digest(self.session)
-            self._thread = _caller.digest(self.session, _caller.subagent_id(headers))[:12]
+            identity = _caller.digest(self.conversation)
+            self._thread = _caller.digest(self.conversation, _caller.subagent_id(headers))[:12]
         self.affinity_key = identity[:16].hex()
 
         self.hands_off = hands_off

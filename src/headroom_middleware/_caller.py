@@ -5,7 +5,7 @@ from hashlib import sha256
 
 from msgspec import Struct
 
-from ._prompt.model import Json
+from ._prompt.model import Call, Json
 from ._response.usage import child
 from ._settings import Headers, Settings
 
@@ -63,12 +63,13 @@ def session_in_body(fields: Json) -> str | None:
     return found[1] or found[2] if found else None
 
 
-def session_id(headers: Headers, in_body: str | None) -> str | None:
-    if in_body or not _NAMES_A_SESSION.search("\n".join(headers)):
-        return in_body
+def session_id(headers: Headers, call: Call) -> str | None:
+    # OpenRouter's field outranks any header.
+    if (call.session and "session_id" in call.fields) or not _NAMES_A_SESSION.search("\n".join(headers)):
+        return call.session
     vendors = (name for name in headers if name.startswith("x-") and name.endswith("-session-id"))
-    names = *_SESSION_HEADERS, *(name for name in vendors if "parent" not in name), "x-litellm-trace-id"
-    return next(filter(None, map(headers.get, names)), None)
+    named = map(headers.get, (*_SESSION_HEADERS, *(name for name in vendors if "parent" not in name)))
+    return next(filter(None, named), call.session) or headers.get("x-litellm-trace-id") or None
 
 
 def subagent_id(headers: Headers) -> str:

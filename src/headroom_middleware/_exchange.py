@@ -1,5 +1,6 @@
 """One exchange from start to end, the same for both shells. No fault in here reaches the request."""
 
+import re
 from collections.abc import Callable
 from time import perf_counter, time_ns
 from typing import ParamSpec, TypeVar
@@ -22,6 +23,8 @@ from ._telemetry.spans import RequestSpan
 RESULT_KEY = "headroom"
 ACTIVE_KEY = "headroom.active"  # there while a middleware has the request, so that wrapping twice acts once
 
+_OTHER_CHARSET = re.compile(r'charset\s*=(?!\s*"?utf-?8\b)', re.IGNORECASE)
+
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 
@@ -41,7 +44,8 @@ class Exchange:
         self._unfinished = [True]  # popping is atomic, so `finish` acts once from whichever thread
 
         length = headers.get("content-length", "")
-        if headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
+        encoding = headers.get("content-encoding", "").strip().lower()
+        if encoding not in ("", "identity") or _OTHER_CHARSET.search(headers.get("content-type", "")):
             self.skip("encoded_body")
         elif length.isdecimal() and (len(length) > 18 or int(length) > pipeline.settings.max_body_bytes):
             self.skip("too_large")

@@ -12,6 +12,8 @@ from .._response.usage import Usage
 
 Level = Literal["tools", "system", "messages"]
 
+_NUMBERS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "temperature", "top_p", "top_k", "n", "seed")
+
 
 class Api(ABC):
     name: ClassVar[str]
@@ -28,8 +30,12 @@ class Api(ABC):
     field_types: ClassVar[Mapping[str, type | tuple[type, ...]]] = {
         "model": str,
         "stream": bool,
-        "max_tokens": int,
-        "temperature": (int, float),
+        **dict.fromkeys(_NUMBERS, (int, float)),
+        "stop": (str, list),
+        "stop_sequences": list,
+        "stream_options": dict,
+        "parallel_tool_calls": bool,
+        "service_tier": str,
         "metadata": dict,
         "tool_choice": (str, dict),
         "cache_control": dict,
@@ -94,6 +100,9 @@ class Api(ABC):
 
     def server_history(self, fields: Json) -> Any:
         """What names the history that the provider holds, if it holds any."""
+        return None
+
+    def server_conversation(self, fields: Json) -> str | None:
         return None
 
     def follow_ups_must_match(self, fields: Json) -> bool:

@@ -51,7 +51,7 @@ class OpenAIShaped(Api):
         if model.vendor == "anthropic":
             return model.claude_rules
         if not _hosted_by_openai(model, provider):
-            return _OTHER_HOSTS
+            return _IN_MEMORY if model.family.startswith("openai.gpt-5") else _OTHER_HOSTS  # as Bedrock names them
         if model.version >= _FIRST_WITH_BREAKPOINTS:
             options = child(fields, "prompt_cache_options")
             lifetime = 43200 if options.get("ttl") == "12h" else _BREAKPOINT_TTL

@@ -53,6 +53,10 @@ class Responses(OpenAIShaped):
     def server_history(self, fields: Json) -> Any:
         return fields.get("previous_response_id") or fields.get("conversation")
 
+    def server_conversation(self, fields: Json) -> str | None:
+        named = child(fields, "conversation").get("id") or fields.get("conversation")
+        return named if named and isinstance(named, str) else None
+
     def read_usage(self, document: Json, usage: Usage) -> None:
         response = child(document, "response") or document
         counts = child(response, "usage")

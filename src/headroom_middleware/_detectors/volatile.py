@@ -43,8 +43,8 @@ _KINDS = (
 )
 _PATTERNS = [(kind, view, hints, regex.compile(pattern)) for kind, view, hints, pattern in _KINDS]
 _LABELLED_NUMBER = regex.compile(
-    rb"(?i)\b(?:order|invoice|ticket|account|tracking|phone|tel|call|fax|id|no|number|ref)\b"
-    rb"(?: is| us| at| on)*[ .:#=]*\Z"
+    rb"(?:(?i:(?<![a-z])(?:order|invoice|ticket|account|tracking|phone|tel|call|fax|id|no|number|ref))|Id|Number)"
+    rb"(?i: is| us| at| on)*[ .:#=\"']*\Z"
 )
 
 _RECOMMENDATIONS = {
@@ -67,11 +67,13 @@ def scan(text: bytes, path: str) -> list[Finding]:
                 start = match.start()
                 if kind != "epoch" or not _LABELLED_NUMBER.search(text[max(0, start - 24) : start]):
                     matches.append((start, match.end(), kind))
-    findings, covered = [], 0
+    findings: list[Finding] = []
+    covered = line = 0
     for start, end, kind in sorted(matches, key=lambda match: (match[0], -match[1])):
         if start >= covered:
-            label = text[max(covered, start - 16) : start].rpartition(b"\n")[2].translate(_AS_DIGITS)
-            place = hash((path, kind, label))
+            # A place is known by how its line opens: what stands just before a value tends to vary with it.
+            line = text.rfind(b"\n", covered, start) + 1 or line
+            place = hash((path, kind, len(findings), text[line : min(start, line + 4)].translate(_AS_DIGITS)))
             findings.append(Finding(kind, path, start, text[start:end].decode(), _RECOMMENDATIONS[kind], place))
             covered = end
     return findings

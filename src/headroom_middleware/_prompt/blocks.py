@@ -6,7 +6,7 @@ from .._apis.base import Api
 from .model import Carrier, Json
 from .splice import UnreadableError, expect
 
-# Its index, its canonical form, how many images it holds, how it takes a marker, the lifetimes of its markers, its text.
+# Its index, its canonical form, its number of images, how it takes a marker, its markers' lifetimes, its text.
 Part = tuple[int | None, bytes, int, Carrier | None, list[int] | None, str | None]
 
 TEXT = b"\xff"  # opens a text block; UTF-8 has no such byte, so no text can pass for two blocks

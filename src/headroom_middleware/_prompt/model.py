@@ -124,6 +124,7 @@ class Call(Struct, gc=False):
     server_history: bool
     follow_ups_must_match: bool
     session: str | None
+    conversation: str | None  # the provider's name for one that it holds
 
 
 class Prompt(Struct, gc=False):

@@ -107,4 +107,5 @@ def _read_call(fields: Json, route: Match, caller: Caller, aliases: dict[str, st
         bool(server_history),
         api.follow_ups_must_match(fields),
         session_in_body(fields),
+        api.server_conversation(fields),
     )

@@ -30,7 +30,7 @@ class Usage(Struct, gc=False):
         return (self.input is not None and cached > self.input) or (self.write is not None and by_lifetime > self.write)
 
     def count(self, reported: dict[str, Any], names: dict[str, str]) -> None:
-        """`names` maps the provider's to ours. Later counts replace earlier ones; a null or nonsense replaces nothing."""
+        """`names` maps the provider's to ours. A later count replaces an earlier one, unless it is null or nonsense."""
         for theirs, ours in names.items():
             if type(value := reported.get(theirs)) is int and 0 <= value < _MAX_COUNT:
                 setattr(self, ours, value)

@@ -12,6 +12,7 @@ from .report import Report
 Attributes = dict[str, Any]
 
 MAX_VALUE_LENGTH = 256  # of what a client chooses
+_STREAM_PATHS = "-stream", ":streamRawPredict"
 _LIFETIMES = {300: "5m", 1800: "30m", 3600: "1h", 43200: "12h"}
 
 
@@ -22,9 +23,11 @@ def opening_attributes(report: Report) -> Attributes:
         call = analysis.prompt.call
         attributes["gen_ai.provider.name"] = call.provider
         attributes["gen_ai.request.model"] = call.requested_model[:MAX_VALUE_LENGTH]
-        attributes["gen_ai.request.stream"] = bool(call.fields.get("stream")) or report.route.path.endswith("stream")
-        if analysis.session:
-            attributes["gen_ai.conversation.id"] = analysis.session[:MAX_VALUE_LENGTH]
+        attributes["gen_ai.request.stream"] = bool(call.fields.get("stream")) or report.route.path.endswith(
+            _STREAM_PATHS
+        )
+        if analysis.conversation:
+            attributes["gen_ai.conversation.id"] = analysis.conversation[:MAX_VALUE_LENGTH]
     elif report.route.provider:
         attributes["gen_ai.provider.name"] = report.route.provider
     return attributes
@@ -88,7 +91,6 @@ def add_events(span: Span, report: Report) -> None:
             "headroom.volatile.kind": found.kind,
             "headroom.volatile.path": found.path,
             "headroom.volatile.byte_offset": found.byte_offset,
-            "headroom.volatile.length": len(found.text.encode()),
             "headroom.volatile.recommendation": found.recommendation,
         }
         span.add_event("volatile_content", attributes, report.started)

@@ -1,7 +1,7 @@
 """The ASGI shell. It moves bytes and decides nothing."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any, Unpack
 
@@ -47,16 +47,24 @@ class HeadroomMiddleware:
         scope[RESULT_KEY], scope[ACTIVE_KEY] = exchange.result, True
         span = token = None
         try:
-            received = await _receive_body(exchange, receive)
-            edited = await self._rewrite(exchange, received) if exchange.result.skip_reason is None else None
+            original = _Request(receive)
+            size = await original.take_in(exchange)
+            edited = None
+            if exchange.result.skip_reason is None:
+                if size > _OFF_LOOP_BYTES or self._pipeline.store:
+                    edited = await self._rewrite(exchange, original, off_loop=size > _OFF_LOOP_BYTES)
+                else:
+                    exchange.read(original.whole_body())
+                    edited = exchange.rewrite()
             if span := exchange.start_span():
                 token = span.attach()
             if edited:
-                responder = _Responder(exchange, send, scope, _with_length(scope, len(edited[0]["body"])), received)
-                await responder.call(self.app, _replay(edited, receive))
+                responder = _Responder(exchange, send, scope, _with_length(scope, len(edited)), original)
+                request, edited = _Request(receive, {**original.messages[0], "body": edited}), None
+                await responder.call(self.app, request.receive)
                 if not responder.refused:
                     return
-            await _Responder(exchange, send, scope, scope, None).call(self.app, _replay(received, receive))
+            await _Responder(exchange, send, scope, scope, None).call(self.app, original.receive)
         except BaseException as error:
             exchange.finish(error)
             raise
@@ -66,17 +74,17 @@ class HeadroomMiddleware:
             if span:
                 span.detach(token)
 
-    async def _rewrite(self, exchange: Exchange, received: deque[Message]) -> deque[Message] | None:
-        large = sum(len(message.get("body", b"")) for message in received) > _OFF_LOOP_BYTES
-        keys = await _off_loop(exchange, _read, exchange, received) if large else _read(exchange, received)
-        fetched = None
+    async def _rewrite(self, exchange: Exchange, original: "_Request", *, off_loop: bool) -> bytes | None:
+        def read() -> list[bytes] | None:
+            return exchange.read(original.whole_body())
+
+        keys, fetched = await _off_loop(exchange, read) if off_loop else read(), None
         if keys and (store := self._pipeline.store):
             try:
                 fetched = await store.fetch_async(keys)
             except Exception as error:
                 exchange.failed("store", error)
-        body = await _off_loop(exchange, exchange.rewrite, fetched) if large else exchange.rewrite(fetched)
-        return None if body is None else deque([{**received[0], "body": body}])
+        return await _off_loop(exchange, exchange.rewrite, fetched) if off_loop else exchange.rewrite(fetched)
 
 
 def _flushing(send: Send) -> Send:
@@ -100,48 +108,52 @@ async def _off_loop(exchange: Exchange, step: Callable[..., Any], *arguments: An
         return None
 
 
-def _read(exchange: Exchange, received: deque[Message]) -> list[bytes] | None:
-    """Leaves one message with the whole body in `received`, so that the body is held once."""
-    whole = {**received[-1], "body": b"".join([message.get("body", b"") for message in received]), "more_body": False}
-    received.clear()
-    received.append(whole)
-    return exchange.read(whole["body"])
+class _Request:
+    """The messages that we hold of a request, and after them the server's own."""
 
+    __slots__ = ("_receive", "messages")
 
-async def _receive_body(exchange: Exchange, receive: Receive) -> deque[Message]:
-    received: deque[Message] = deque()
-    while exchange.result.skip_reason is None:
-        message = await receive()
-        if message["type"] != "http.request":
-            exchange.skip("incomplete_body")
-        elif not message.get("more_body"):
-            exchange.hold(len(message.get("body", b"")))
-            received.append(message)
-            break
-        elif not message.get("body"):
-            continue
-        else:
-            exchange.hold(len(message["body"]))
-        received.append(message)
-    return received
+    def __init__(self, receive: Receive, *messages: Message) -> None:
+        self._receive, self.messages = receive, deque(messages)
 
+    async def take_in(self, exchange: Exchange) -> int:
+        """Receive as much of the body as we may hold, and return its size."""
+        size, more = 0, True
+        while more and exchange.result.skip_reason is None:
+            message = await self._receive()
+            piece, more = len(message.get("body", b"")), message.get("more_body", False)
+            if message["type"] != "http.request":
+                exchange.skip("incomplete_body")
+            elif more and not piece:
+                continue
+            self.messages.append(message)
+            exchange.hold(piece)
+            size += piece
+        return size
 
-def _replay(messages: deque[Message], receive: Receive) -> Receive:
-    async def replay() -> Message:
-        return messages.popleft() if messages else await receive()
+    def whole_body(self) -> bytes:
+        """Leaves one message with all of it, so that the body is held once."""
+        body = self.messages[0].get("body")
+        if len(self.messages) > 1 or type(body) is not bytes:
+            body = b"".join([message.get("body", b"") for message in self.messages])
+            self.messages = deque([{**self.messages[-1], "body": body, "more_body": False}])
+        return body
 
-    return replay
+    async def receive(self) -> Message:
+        return self.messages.popleft() if self.messages else await self._receive()
 
 
 def _reusable(headers: Iterable[Any]) -> Any:
-    return headers if isinstance(headers, list | tuple) else list(headers)
+    return headers if type(headers) is list else list(headers)
 
 
-def _decode(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
-    decoded: dict[str, str] = {}
-    for raw_name, raw_value in headers:
-        name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
-        decoded[name] = f"{decoded[name]},{value}" if name in decoded else value
+def _decode(headers: Sequence[tuple[bytes, bytes]]) -> dict[str, str]:
+    decoded = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in headers}
+    if len(decoded) < len(headers):  # a repeated header, whose values are joined as under WSGI
+        values: dict[str, list[str]] = {}
+        for name, value in headers:
+            values.setdefault(name.decode("latin-1").lower(), []).append(value.decode("latin-1"))
+        return {name: ",".join(each) for name, each in values.items()}
     return decoded
 
 
@@ -157,14 +169,11 @@ def _with_length(scope: Scope, length: int) -> Scope:
 class _Responder:
     """One call of the gateway. `original` is the request to send instead, should this one be refused."""
 
-    def __init__(
-        self, exchange: Exchange, send: Send, outer: Scope, scope: Scope, original: deque[Message] | None
-    ) -> None:
+    refused = _flowing = _trailers = False
+    _answer: HeldAnswer | None = None
+
+    def __init__(self, exchange: Exchange, send: Send, outer: Scope, scope: Scope, original: _Request | None) -> None:
         self._exchange, self._send, self._outer, self._scope, self._original = exchange, send, outer, scope, original
-        self.refused = False
-        self._flowing = False
-        self._trailers = False
-        self._answer: HeldAnswer | None = None
         self._held: list[Message] = []
 
     async def call(self, app: App, receive: Receive) -> None:
@@ -219,7 +228,7 @@ class _Responder:
                 self._answer, self._held = HeldAnswer(status, bool(encoding)), [message]
                 return
             if self._original:
-                self._original.clear()
+                self._original.messages.clear()
             self._share_scope()
             self._flowing, self._trailers = True, bool(message.get("trailers"))
             self._exchange.respond(status, headers.get("content-type", ""), encoding)
@@ -239,7 +248,7 @@ class _Responder:
     def _share_scope(self) -> None:
         """Outer layers read what inner ones add, such as the route, and would miss it on our copy."""
         if self._scope is not self._outer:
-            for key in self._scope.keys() - self._outer.keys():
-                self._outer[key] = self._scope[key]
+            if len(self._scope) != len(self._outer):
+                self._outer.update({key: self._scope[key] for key in self._scope.keys() - self._outer.keys()})
             if "state" in self._scope:
                 self._outer["state"].update(self._scope["state"])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from time import perf_counter, time_ns
-from typing import ParamSpec, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from . import _caller, _gate
 from ._analysis import Analysis
@@ -25,23 +25,24 @@ ACTIVE_KEY = "headroom.active"  # there while a middleware has the request, so t
 
 _OTHER_CHARSET = re.compile(r'charset\s*=(?!\s*"?utf-?8\b)', re.IGNORECASE)
 
-Arguments = ParamSpec("Arguments")
+Arguments = TypeVarTuple("Arguments")
 Value = TypeVar("Value")
 
 
 class Exchange:
-    """A shell calls `hold` for each piece of the body, then `read`, `rewrite`, `start_span`, `suspect`, `respond`,
-    `feed` for each chunk, and always `finish`."""
+    """A shell calls `hold` for each piece of the body, then `read`, `rewrite`, `start_span`, `respond`, `feed` for
+    each chunk, and always `finish`."""
+
+    span: RequestSpan | None = None
+    _tap: Tap | None = None
+    _held = 0
 
     def __init__(self, pipeline: Pipeline, route: Match, headers: Headers) -> None:
         self._pipeline, self._headers = pipeline, headers
         self.result = Result()
         self.report = Report(route, self.result, time_ns())
-        self.span: RequestSpan | None = None
         self.feed: Callable[[bytes], None] = ignore
-        self._tap: Tap | None = None
-        self._held = 0
-        self._unfinished = [True]  # popping is atomic, so `finish` acts once from whichever thread
+        self._unfinished = {"once": True}  # popping is atomic, so `finish` acts once from whichever thread
 
         length = headers.get("content-length", "")
         encoding = headers.get("content-encoding", "").strip().lower()
@@ -50,13 +51,11 @@ class Exchange:
         elif length.isdecimal() and (len(length) > 18 or int(length) > pipeline.settings.max_body_bytes):
             self.skip("too_large")
 
-    def attempt(
-        self, stage: str, step: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> Value | None:
+    def attempt(self, stage: str, step: Callable[[*Arguments], Value], *arguments: *Arguments) -> Value | None:
         """Run a step of ours. If it fails, count that and return None."""
         started = perf_counter()
         try:
-            return step(*args, **kwargs)
+            return step(*arguments)
         except Exception as error:
             self.failed(stage, error)
             return None
@@ -70,7 +69,7 @@ class Exchange:
     def skip(self, reason: str) -> None:
         self.result.skip_reason = reason
 
-    def hold(self, size: int) -> bool:
+    def hold(self, size: int) -> None:
         """Ask to keep this much more of the body. If not, the rest streams through unread."""
         limit = self._pipeline.settings.max_body_bytes
         if self._held + size > limit:
@@ -79,7 +78,6 @@ class Exchange:
             self._held += size
         else:
             self.skip("busy")
-        return self.result.skip_reason is None
 
     def read(self, body: bytes) -> list[bytes] | None:
         """Return the keys to fetch from the shared store, if there is one."""
@@ -149,10 +147,11 @@ class Exchange:
         self._release()
 
     def _admit(self, analysis: Analysis) -> None:
-        unwarned = analysis.admit()
-        if self.report.refused:
-            self.report.pause_scope = analysis.pause(self.report.refused)
-        self._pipeline.log.admitted(self.report, unwarned)
+        report, unwarned = self.report, analysis.admit()
+        if report.refused:
+            report.pause_scope = analysis.pause(report.refused)
+        if unwarned or report.result.drift or analysis.hands_off:
+            self._pipeline.log.admitted(report, unwarned)
 
     def tap_failed(self, error: Exception) -> None:
         """Shells guard `feed` themselves, since one more call for every chunk would double its cost."""
@@ -168,12 +167,11 @@ class Exchange:
                 analysis.prompt.body = analysis.prompt.parsed = b""  # a stream may go on for minutes
 
     def finish(self, error: BaseException | None = None) -> None:
-        try:
-            self._unfinished.pop()
-        except IndexError:
+        if not self._unfinished.pop("once", False):
             return
         report = self.report
-        self._release()
+        if self._held:
+            self._release()
         if report.accepted:
             report.usage = (self._tap and self.attempt("response", self._tap.close)) or Usage()
             self.attempt("diagnose", self._conclude, report.usage)

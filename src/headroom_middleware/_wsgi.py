@@ -156,13 +156,18 @@ class _Response:
     def _judge(self, held: "_Held", *first: bytes) -> None:
         """Read on until we know whether the held answer is the client's. If it is not, call the gateway again."""
         if not held.refused:
-            for chunk in chain(first, self._chunks):
-                if self._held is not held:  # the gateway has started its response anew
-                    self._chunks = chain([chunk], self._chunks)
-                    return
-                held.chunks.append(chunk)
-                if held.answer.add(chunk):
-                    break
+            try:
+                for chunk in chain(first, self._chunks):
+                    if self._held is not held:  # the gateway has started its response anew
+                        self._chunks = chain([chunk], self._chunks)
+                        return
+                    held.chunks.append(chunk)
+                    if held.answer.add(chunk):
+                        break
+            except Exception as error:  # the gateway's, which propagates after the answer that it gave
+                self._chunks = _raising(error)
+                if self._held is held and not held.refused:
+                    held.write = held.start()
             if self._held is held and not held.refused:
                 self._give_verdict(held)
         if held.refused and self._original:
@@ -212,6 +217,11 @@ class _Response:
         finally:
             self._environ.pop(ACTIVE_KEY, None)
             self._exchange.finish(error)
+
+
+def _raising(error: Exception) -> Iterator[bytes]:
+    yield from ()
+    raise error
 
 
 class _Held:

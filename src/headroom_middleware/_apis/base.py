@@ -73,8 +73,8 @@ class Api(ABC):
         """The object that holds the tool's name and schema."""
         return tool
 
-    def is_strict(self, definition: Json) -> bool:
-        return definition.get("strict") is True
+    def is_strict(self, strict: bool | None) -> bool:
+        return strict is True
 
     @abstractmethod
     def forces_tool(self, choice: Any) -> bool: ...

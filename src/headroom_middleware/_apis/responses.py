@@ -39,9 +39,9 @@ class Responses(OpenAIShaped):
         kind = expect(message.get("type", "item_reference"), str)
         return "tool" if kind.endswith(("_output", "_response")) else "assistant"
 
-    def is_strict(self, definition: Json) -> bool:
+    def is_strict(self, strict: bool | None) -> bool:
         # Unless told not to, this API turns a schema into a strict one.
-        return definition.get("strict") is not False
+        return strict is not False
 
     def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
         if message.get("role") not in ("user", "system", "developer"):

@@ -33,6 +33,11 @@ class Reuse:
         self.turns_since = 0  # answers that the model gave after `seen`
         self.continues = False  # whether this is a later turn of a conversation that we have seen
 
+    @property
+    def open_ends(self) -> int:
+        """How many of a later turn's last blocks the next may part at. Some clients replace their last block."""
+        return 1 if self.links[self.seen].whole else 2
+
     def keys(self) -> list[bytes]:
         positions = concatenate(self.chain.head_ends, self._last_positions(), self._earlier_positions())
         return [LINK + self.chain.link(at) for at in positions]
@@ -94,7 +99,7 @@ class Reuse:
         longest = links[read].lifetime if read >= chain.head else _FOREVER
         unmarked = chain.rules.lifetime if chain.rules.style == "automatic" else 0
         new = range(max(self.seen + 1, chain.head), len(chain.blocks))
-        remembered = new[-2:] if self.continues else (*new[:_NEW_BLOCKS], *new[-_NEW_BLOCKS:])
+        remembered = new[-self.open_ends :] if self.continues else (*new[:_NEW_BLOCKS], *new[-_NEW_BLOCKS:])
 
         followed = []
         for at in {*chain.head_ends, *links, *remembered, *markers, *visits}:
@@ -108,7 +113,9 @@ class Reuse:
             elif ttl := markers.get(at, unmarked):
                 lifetime, cached = min(ttl, longest), now
             whose = "" if lifetime else chooser
-            link = Link(now, old.uses + 1, lifetime, cached, whose, old.tokens, old.exact, visits.get(at))
+            link = Link(
+                now, old.uses + 1, lifetime, cached, whose, old.tokens, old.exact, visits.get(at), at == chain.tail
+            )
             self.written[at] = link
             table.put(key, link, self.continues or at in links)
             if old.visit and at in links:

@@ -73,7 +73,7 @@ def _kinds(reuse: Reuse, known_head: int) -> list[tuple[int, str]]:
     last: tuple[str, ...]
     if reuse.continues:
         gap = (reuse.now - reuse.links[seen].seen) / reuse.turns_since
-        last = _QUICK_TURN if gap <= SHORT_TTL else _SLOW_TURN
+        last = (_QUICK_TURN if gap <= SHORT_TTL else _SLOW_TURN)[: reuse.open_ends]
     else:
         last = _UNSEEN_HISTORY if reuse.turns_since else _OPENING
         if seen >= chain.head:

@@ -6,9 +6,9 @@ from operator import attrgetter
 
 from .._apis.base import Api
 from .blocks import IMAGE_SIZE, read_parts
-from .memo import Memo, fingerprint
+from .memo import SEED, Memo, fingerprint
 from .model import MARK_BYTES, OPENING_BYTES, Block, History, Json, Message, System
-from .splice import Span, UnreadableError, elements, parse
+from .splice import Span, UnreadableError, objects, parse_object
 from .system import add_system_message
 
 _MEMO_BYTES = 22 * 2**20
@@ -24,42 +24,42 @@ class HistoryReader:
     def read(self, api: Api, data: bytes, span: Span, caller: bytes) -> History:
         origin = span[0]
         array = memoryview(data)[origin : span[1]]
-        history = own_key = None
         # A history is kept under its bytes up to a round length, which its continuation has too.
-        length = len(array)
-        for _ in range(_MEMO_PROBES):
-            if length <= _SHORTEST_KEPT:
-                break
-            shift = (length - 1).bit_length() - 3  # four round lengths to each doubling
-            length = (length - 1) >> shift << shift
-            key = api, caller, fingerprint(array[:length])
-            own_key = own_key or key
-            if known := self._memo.get(key):
-                history = _common_part(known, length, array)
-                break
+        length = keyed = _round_down(len(array))
+        own_key = key = api, caller, fingerprint(array[:length], SEED)
+        probes = 1
+        while (known := self._memo.get(key)) is None and probes < _MEMO_PROBES and length > _SHORTEST_KEPT:
+            length, probes = _round_down(length), probes + 1
+            key = api, caller, fingerprint(array[:length], SEED)
+        history = (known and _common_part(known, length, array)) or History(System())
 
-        read_to = history.messages[-1].end if history else 0
-        history = history or History(System())
-        marks = [history.marks]
-        for start, end in elements(data, span, origin + read_to if read_to else None):
-            start, end = start - origin, end - origin
-            marks.append(_add(api, history, parse(array[start:end]), start, end, fingerprint(array[read_to:end])))
+        messages, marks = history.messages, [history.marks]
+        read_to = messages[-1].end if messages else 0
+        for start, end, raw in objects(data, span, origin + read_to if read_to else None):
+            end -= origin
+            as_sent = fingerprint(array[read_to:end], SEED) if end > keyed else None
+            marks.append(_add(api, history, parse_object(raw), start - origin, end, as_sent))
             read_to = end
         history.marks = b"".join(marks)
-        if not history.messages:
+        if not messages:
             raise UnreadableError("wrong_shape")
-        if own_key:
-            weight = 3000 + history.system.weight + 240 * (len(history.messages) + len(history.blocks))
-            self._memo.put(own_key, history, weight)
+        if keyed >= _SHORTEST_KEPT:
+            self._memo.put(own_key, history, 3000 + history.system.weight + 240 * (len(messages) + len(history.blocks)))
         return history
 
 
 def history_of_text(api: Api, text: str) -> History:
     """A bare string in place of the array. It is one user message, with nowhere to put a marker."""
     history = History(System())
-    history.marks = _add(api, history, {"role": "user", "content": text}, 0, 0, 0)
+    history.marks = _add(api, history, {"role": "user", "content": text}, 0, 0, None)
     history.blocks[0].carrier = None
     return history
+
+
+def _round_down(length: int) -> int:
+    """The round length before this one. There are four to each doubling."""
+    shift = max((length - 1).bit_length() - 3, 0)
+    return (length - 1) >> shift << shift
 
 
 def _common_part(known: History, same_bytes: int, array: memoryview) -> History | None:
@@ -68,7 +68,7 @@ def _common_part(known: History, same_bytes: int, array: memoryview) -> History 
     count = bisect_right(messages, same_bytes, key=_end)
     checked = messages[count - 1].end if count else 0
     for message in messages[count:]:
-        if fingerprint(array[checked : message.end]) != message.fingerprint:
+        if fingerprint(array[checked : message.end], SEED) != message.fingerprint:
             break
         count, checked = count + 1, message.end
     if count <= known.leading or (known.unmarkable_calls and count < len(messages)):  # those are not kept by message
@@ -88,10 +88,8 @@ def _common_part(known: History, same_bytes: int, array: memoryview) -> History 
     )
 
 
-def _add(api: Api, history: History, message: Json, start: int, end: int, as_sent: int) -> bytes:
+def _add(api: Api, history: History, message: Json, start: int, end: int, as_sent: int | None) -> bytes:
     """Append one message, and return its mark."""
-    if type(message) is not dict:
-        raise UnreadableError("wrong_shape")
     messages, blocks = history.messages, history.blocks
     role, position = api.role(message), len(messages)
     if blocks:

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Hashable
-from functools import partial
 from operator import itemgetter
 from threading import Lock
 from typing import Generic, TypeVar
@@ -13,7 +12,7 @@ from xxhash import xxh3_128_intdigest
 Value = TypeVar("Value")
 
 # It can be made to collide. So a key includes the caller, who can then only hurt itself, or the entry keeps its input.
-fingerprint = partial(xxh3_128_intdigest, seed=secrets.randbits(64))
+fingerprint, SEED = xxh3_128_intdigest, secrets.randbits(64)
 
 
 class Memo(Generic[Value]):

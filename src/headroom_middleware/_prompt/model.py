@@ -66,7 +66,7 @@ class System(Struct, gc=False):
 class Message(Struct, gc=False):
     start: int  # offsets from the start of the array
     end: int
-    fingerprint: int  # of the bytes as sent, from the end of the message before
+    fingerprint: int | None  # of the bytes from the end of the message before, unless the memo's key covers them
     role: str
     blocks_end: int  # how many history blocks there are up to and including this message
     opening_end: int

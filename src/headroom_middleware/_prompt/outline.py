@@ -9,7 +9,7 @@ from .._apis.base import Api
 from .._caller import Caller, session_in_body
 from .._models import MAX_NAME_LENGTH, identify
 from .._routes import Match
-from .memo import fingerprint
+from .memo import SEED, fingerprint
 from .model import MARK_BYTES, Call, Json
 from .splice import Span, UnreadableError, expect, members, parse
 
@@ -31,12 +31,11 @@ class Outline(Struct, gc=False):
     system: Part | None
     before: int  # how many bytes precede the history
     after: int
-    fingerprints: tuple[int, int]  # of those bytes
-    weight: int
+    rest: list[tuple[bytes, int]]  # all the other bytes, and where each run of them starts
 
-    def fits(self, body: bytes) -> bool:
-        """Whether this body differs from the outlined one only where the history stood."""
-        return len(body) > self.before + self.after and self.fingerprints == _around(body, self.before, self.after)
+    @property
+    def weight(self) -> int:
+        return 2500 + 32 * sum(len(run) for run, _ in self.rest)  # parsed JSON takes up to some thirty times its text
 
 
 def read_outline(data: bytes, route: Match, caller: Caller, aliases: dict[str, str]) -> Outline:
@@ -44,8 +43,7 @@ def read_outline(data: bytes, route: Match, caller: Caller, aliases: dict[str, s
     if not api.carries(spans):
         raise UnreadableError("other_model")
     large = ("tools", api.system_field, api.history_field)
-    raw_fields = {key: data[start:end] for key, (start, end) in spans.items() if key not in large}
-    fields = {key: parse(raw) for key, raw in raw_fields.items()}
+    fields = {key: parse(data[start:end]) for key, (start, end) in spans.items() if key not in large}
     for key, kinds in api.field_types.items():
         if fields.get(key) is not None:
             expect(fields[key], kinds)
@@ -53,25 +51,23 @@ def read_outline(data: bytes, route: Match, caller: Caller, aliases: dict[str, s
     if api.history_field not in spans:
         raise UnreadableError("wrong_shape")
     before, history_end = spans[api.history_field]
-    after = len(data) - history_end
+    holes = [(before, history_end)]
+
+    def place(start: int) -> int:
+        return start if start < before else start - len(data)
 
     def part(span: Span | None, *context: object) -> Part | None:
         if span is None or data.startswith(b"null", span[0]):
             return None
+        holes.append(span)
         start, end = span
-        key = api, fingerprint(memoryview(data)[start:end]), *context
-        return Part(start if start < before else start - len(data), end - start, key)
+        return Part(place(start), end - start, (api, fingerprint(memoryview(data)[start:end], SEED), *context))
 
     tools = part(spans.get("tools"), api.forces_tool(fields.get("tool_choice")))
     system = part(spans.get(api.system_field)) if api.system_field else None
-    # Parsed JSON takes up to some thirty times its text.
-    weight = 2500 + sum(100 + len(key) + 32 * len(raw) for key, raw in raw_fields.items())
-    return Outline(api, call, tools, system, before, after, _around(data, before, after), weight)
-
-
-def _around(body: bytes, before: int, after: int) -> tuple[int, int]:
-    view = memoryview(body)
-    return fingerprint(view[:before]), fingerprint(view[-after:])
+    edges = [0, *(edge for hole in sorted(holes) for edge in hole), len(data)]
+    rest = [(data[start:end], place(start)) for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    return Outline(api, call, tools, system, before, len(data) - history_end, rest)
 
 
 def _read_call(fields: Json, route: Match, caller: Caller, aliases: dict[str, str]) -> tuple[Api, Call]:

@@ -1,7 +1,5 @@
 """Turn a request body into the common prompt model, parsing only what earlier requests did not hold."""
 
-from contextlib import suppress
-
 import msgspec
 
 from .._apis.base import Api
@@ -10,15 +8,14 @@ from .._routes import Match
 from .._settings import Settings
 from .._stabilizers.tool_order import ToolPolicy
 from .history import HistoryReader, history_of_text
-from .memo import Memo, fingerprint
+from .memo import Memo, Value
 from .model import OPENING_BYTES, Prompt, System, Toolbox
 from .outline import Outline, Part, read_outline
-from .splice import UnreadableError, expect, mask_lone_surrogates, parse
+from .splice import Span, UnreadableError, expect, mask_lone_surrogates, parse
 from .system import joined, read_system_field
 from .tools import read_tools
 
 _OUTLINE_KEY_BYTES = 384  # past the short fields, and into whichever long one comes first
-_ABSENT = 0, 0
 
 
 class PromptReader:
@@ -32,15 +29,18 @@ class PromptReader:
 
     def read(self, body: bytes, route: Match, caller: Caller) -> tuple[Api, Prompt]:
         """Return the dialect that the body is in, and its prompt. Raises UnreadableError."""
-        key = route.path, caller.id, fingerprint(body[:_OUTLINE_KEY_BYTES])
-        outline = self._outlines.get(key)
-        if outline and outline.fits(body):
-            # If what stands in the history's place is not one whole array, the slow way finds out what it is.
-            with suppress(UnreadableError, ValueError, RecursionError):
-                return outline.api, self._fill(outline, body, body, caller)
+        key = route.path, caller.key_prefix, body[:_OUTLINE_KEY_BYTES]
+        if outline := self._outlines.get(key):
+            try:
+                if prompt := self._recall(outline, body, caller):
+                    return outline.api, prompt
+            except (UnreadableError, ValueError, RecursionError):
+                pass  # what stands in the history's place is not one whole array, so the body has to be split
         try:
             data, outline = self._outline(body, route, caller)
-            prompt = self._fill(outline, body, data, caller)
+            prompt = self._fill(
+                outline, body, data, caller, self._read_system(outline, data), self._read_tools(outline, body, data)
+            )
         except RecursionError:
             raise UnreadableError("too_deep") from None
         except msgspec.ValidationError:
@@ -51,6 +51,19 @@ class PromptReader:
             self._outlines.put(key, outline, outline.weight + len(route.path))
         return outline.api, prompt
 
+    def _recall(self, outline: Outline, body: bytes, caller: Caller) -> Prompt | None:
+        """The prompt, if this body differs from the outlined one only in its history."""
+        if len(body) <= outline.before + outline.after:
+            return None
+        for run, start in outline.rest:
+            if not body.startswith(run, start):
+                return None
+        system = outline.system and _held(self._systems, outline.system, body)
+        tools = outline.tools and _held(self._toolboxes, outline.tools, body)
+        if (outline.system and not system) or (outline.tools and not tools):
+            return None
+        return self._fill(outline, body, body, caller, system[1] if system else None, tools[1] if tools else None)
+
     def _outline(self, body: bytes, route: Match, caller: Caller) -> tuple[bytes, Outline]:
         try:
             return body, read_outline(body, route, caller, self._aliases)
@@ -60,7 +73,9 @@ class PromptReader:
                 raise
             return masked, read_outline(masked, route, caller, self._aliases)
 
-    def _fill(self, outline: Outline, body: bytes, data: bytes, caller: Caller) -> Prompt:
+    def _fill(
+        self, outline: Outline, body: bytes, data: bytes, caller: Caller, system: System | None, tools: Toolbox | None
+    ) -> Prompt:
         api, start, size = outline.api, outline.before, len(data)
         if data.startswith(b"[", start):
             history = self._history.read(api, data, (start, size - outline.after), caller.id)
@@ -68,33 +83,50 @@ class PromptReader:
             history = history_of_text(api, expect(parse(data[start : -outline.after]), str))
         else:
             raise UnreadableError("wrong_shape")
+        if system is None:
+            system = history.system
+        elif history.leading:
+            system = joined(system, history.system)
+        return Prompt(
+            body,
+            data,
+            outline.call,
+            tools,
+            system,
+            history,
+            _span(outline.tools, size),
+            _span(outline.system, size),
+            start,
+        )
 
-        tools, system, tools_span, system_span = None, history.system, _ABSENT, _ABSENT
-        if part := outline.system:
-            start = part.start % size
-            system_span = start, start + part.length
-            system = joined(self._read_system(api, part, data, start), system)
-        if part := outline.tools:
-            start = part.start % size
-            tools_span = start, start + part.length
-            tools = self._read_tools(api, part, body, data, start)
-        return Prompt(body, data, outline.call, tools, system, history, tools_span, system_span, outline.before)
-
-    def _read_system(self, api: Api, part: Part, data: bytes, start: int) -> System:
-        if (known := self._systems.get(part.key)) and data.startswith(known[0], start):
+    def _read_system(self, outline: Outline, data: bytes) -> System | None:
+        if (part := outline.system) is None:
+            return None
+        if known := _held(self._systems, part, data):
             return known[1]
-        raw = data[start : start + part.length]
-        system = read_system_field(api, parse(raw))
+        raw = data[slice(*_span(part, len(data)))]
+        system = read_system_field(outline.api, parse(raw))
         self._systems.put(part.key, (raw, system), len(raw) + system.weight)
         return system
 
-    def _read_tools(self, api: Api, part: Part, body: bytes, data: bytes, start: int) -> Toolbox | None:
-        if (known := self._toolboxes.get(part.key)) and body.startswith(known[0], start):
+    def _read_tools(self, outline: Outline, body: bytes, data: bytes) -> Toolbox | None:
+        if (part := outline.tools) is None:
+            return None
+        if known := _held(self._toolboxes, part, body):
             return known[1]
-        end = start + part.length
-        raw = body[start:end]
-        masked = not data.startswith(raw, start)
-        tools = read_tools(api, data[start:end] if masked else raw, self._tool_policy, bool(part.key[-1]), masked)
+        place = slice(*_span(part, len(body)))
+        raw = body[place]
+        masked = not data.startswith(raw, part.start)
+        tools = read_tools(outline.api, data[place] if masked else raw, self._tool_policy, bool(part.key[-1]), masked)
         weight = 1200 + 2 * (len(raw) + OPENING_BYTES) + (200 * len(tools.marks) if tools else 0)
         self._toolboxes.put(part.key, (raw, tools), weight)
         return tools
+
+
+def _held(memo: Memo[tuple[bytes, Value]], part: Part, body: bytes) -> tuple[bytes, Value] | None:
+    known = memo.get(part.key)
+    return known if known and len(known[0]) == part.length and body.startswith(known[0], part.start) else None
+
+
+def _span(part: Part | None, size: int) -> Span:
+    return (part.start % size, part.start % size + part.length) if part else (0, 0)

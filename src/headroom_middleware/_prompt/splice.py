@@ -1,24 +1,27 @@
 """Find where JSON values lie in a body, and edit it in place so that every other byte stays as sent."""
 
 import re
+from operator import itemgetter
 from typing import Any
 
 import msgspec
 import regex
 
 Span = tuple[int, int]
-Edit = tuple[int, int, bytes]  # replace body[start:end] with these bytes
+Edit = tuple[int, int, bytes | memoryview]  # replace body[start:end] with these bytes
 
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _before_member = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
-_before_element = re.compile(rb"\s*[\[,]\s*").match
 _object_end = re.compile(rb"\s*(?:{\s*)?}\s*").fullmatch
 _LONE_SURROGATE = regex.compile(
     rb"(?:\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)(*SKIP)(*FAIL)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
 )
 
+_place = itemgetter(0, 1)
+
 parse = msgspec.json.Decoder().decode
+parse_object = msgspec.json.Decoder(dict).decode
 
 
 class Slot(msgspec.Struct, gc=False):
@@ -55,22 +58,18 @@ def members(data: bytes, span: Span) -> dict[str, Span]:
     return found
 
 
-def elements(data: bytes, span: Span, after: int | None = None) -> list[Span]:
-    """Where each element of the array at `span` lies; with `after`, only those past the element that ends there."""
+def objects(data: bytes, span: Span, after: int | None = None) -> list[tuple[int, int, msgspec.Raw]]:
+    """Where each object of the array at `span` starts and ends; with `after`, only those past the one that ends there.
+
+    The offsets hold only if the elements are objects, which parsing them will tell.
+    """
     at, end = span
     view = memoryview(data)
     if after is None:
         raws = _split_array(view[at:end])
     else:
         at, raws = after, _split_array(b"[0" + view[after:end])[1:]
-    found = []
-    for raw in raws:
-        gap = _before_element(data, at)
-        assert gap is not None
-        start = gap.end()
-        at = start + len(raw)
-        found.append((start, at))
-    return found
+    return [(start := data.find(b"{", at), at := start + len(raw), raw) for raw in raws]
 
 
 def member_slot(data: bytes, span: Span, key: str, origin: int = 0) -> Slot:
@@ -89,7 +88,7 @@ def last_member_slot(data: bytes, span: Span, key: str, origin: int = 0) -> Slot
 def apply(data: bytes, edits: list[Edit]) -> bytes:
     view, at = memoryview(data), 0
     pieces: list[bytes | memoryview] = []
-    for start, end, replacement in sorted(edits):
+    for start, end, replacement in sorted(edits, key=_place):
         pieces += view[at:start], replacement
         at = end
     pieces.append(view[at:])

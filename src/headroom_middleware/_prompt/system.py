@@ -53,8 +53,6 @@ def add_system_message(api: Api, system: System, message: Json, path: str, posit
 
 def joined(field: System, leading: System) -> System:
     """The top-level system field, then the leading system messages."""
-    if not leading.blocks and not leading.markers:
-        return field
     system = System(opening=(field.opening + leading.opening)[:OPENING_BYTES], field_digest=field.digest)
     system.markers = field.markers + [(len(field.blocks) + index, ttl) for index, ttl in leading.markers]
     for each in (*field.blocks, *leading.blocks):

@@ -2,12 +2,13 @@
 
 from .chain import Chain
 from .model import Block
-from .splice import Edit, Slot, apply, elements, last_member_slot, member_slot, members
+from .splice import Edit, Slot, apply, last_member_slot, member_slot, members, objects
 
 
 def write_body(chain: Chain, markers: dict[int, int], fields: dict[str, bytes]) -> bytes:
     """The body with the chain's tools, markers of these lifetimes by position, and these top-level fields."""
     api, prompt = chain.api, chain.prompt
+    tools: bytes | memoryview | None
     tools = prompt.tools.stable_bytes if prompt.tools and chain.tools is prompt.tools.stable else None
     edits: list[Edit] = []
     for position, ttl in markers.items():
@@ -19,7 +20,10 @@ def write_body(chain: Chain, markers: dict[int, int], fields: dict[str, bytes]) 
             assert chain.tools is not None and chain.tools.slot is not None  # noqa: PT018
             origin, slot = prompt.tools_span[0], chain.tools.slot
             if tools:
-                tools = b"".join((tools[: slot.start], slot.template % marker, tools[slot.end :]))
+                view = memoryview(tools)
+                edits.append((origin, origin, view[: slot.start]))
+                edits.append((origin, origin, slot.template % marker))
+                tools = view[slot.end :]
                 continue
         edits.append((origin + slot.start, origin + slot.end, slot.template % marker))
         if slot.opening:
@@ -48,6 +52,6 @@ def _find_slot(chain: Chain, block: Block, origin: int) -> Slot:
             return last_member_slot(data, (span[0], span[1] - 2), field, origin)
         content = members(data, span)["content"]
     if block.part is not None:
-        return member_slot(data, elements(data, content)[block.part], field, origin)
+        return member_slot(data, objects(data, content)[block.part][:2], field, origin)
     opening = content[0] - origin, b'[{"type":"%b","text":' % chain.api.text_type.encode()
     return Slot(content[1] - origin, content[1] - origin, b',"%b":%%b}]' % field.encode(), opening)

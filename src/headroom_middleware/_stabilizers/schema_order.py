@@ -35,8 +35,3 @@ def sort_tool_keys(tool: Json, definition: Json, schema_key: str, keep_propertie
     if definition is tool:
         return ordered
     return {key: ordered if value is definition else value for key, value in sorted(tool.items())}
-
-
-def has_only_schema(definition: Json, schema_key: str) -> bool:
-    """Whether the schema is the only nested value, so that sorting every key of the definition is the same thing."""
-    return not any(type(value) in (dict, list) for key, value in definition.items() if key != schema_key)

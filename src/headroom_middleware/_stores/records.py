@@ -33,6 +33,7 @@ class Link(Struct, gc=False, omit_defaults=True):
     tokens: Count = 0
     exact: bool = False  # the provider counted these tokens; otherwise they are its count shared out by size
     visit: Visit | None = None
+    whole: bool = False  # the last request to send it ended here
 
     def is_live(self, now: float) -> bool:
         return self.lifetime > 0 and now - self.cached <= self.lifetime

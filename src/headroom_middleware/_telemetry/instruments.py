@@ -5,7 +5,7 @@ from opentelemetry.metrics import MeterProvider
 
 from .._prices import Prices
 from .._version import VERSION
-from . import SCOPE, is_real
+from . import SCOPE, watch_for_provider
 from .attributes import MAX_VALUE_LENGTH, Attributes
 from .report import Report
 
@@ -16,7 +16,8 @@ _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.
 
 class Instruments:
     def __init__(self, provider: MeterProvider | None, prices: Prices) -> None:
-        self._real, self._prices = provider is not None, prices
+        self._prices = prices
+        self.wanted = watch_for_provider(provider, metrics.get_meter_provider, "_METER_PROVIDER")
         meter = metrics.get_meter(SCOPE, VERSION, provider)
         counter = meter.create_counter
         self._requests = counter("headroom.requests", "{request}", "Requests, by cache outcome and miss cause")
@@ -35,11 +36,6 @@ class Instruments:
             "headroom.duration", "s", "Time spent in the middleware", explicit_bucket_boundaries_advisory=_SECONDS
         )
         self._models: tuple[set[str], set[str]] = set(), set()
-
-    def wanted(self) -> bool:
-        """Whether there is a provider yet. The global one may be set at any time."""
-        self._real = self._real or is_real(metrics.get_meter_provider())
-        return self._real
 
     def error(self, stage: str) -> None:
         self._errors.add(1, {"headroom.error.stage": stage})

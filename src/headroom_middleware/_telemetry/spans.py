@@ -10,7 +10,7 @@ from opentelemetry.trace import SpanKind, StatusCode, TracerProvider
 
 from .._settings import Headers
 from .._version import VERSION
-from . import SCOPE, is_real
+from . import SCOPE, watch_for_provider
 from .attributes import add_events, closing_attributes, opening_attributes
 from .report import Report
 
@@ -50,12 +50,7 @@ class RequestSpan:
 class Spans:
     def __init__(self, provider: TracerProvider | None) -> None:
         self._tracer = trace.get_tracer(SCOPE, VERSION, provider)
-        self._real = provider is not None
-
-    def wanted(self) -> bool:
-        """Whether there is a provider yet. The global one may be set at any time."""
-        self._real = self._real or is_real(trace.get_tracer_provider())
-        return self._real
+        self.wanted = watch_for_provider(provider, trace.get_tracer_provider, "_TRACER_PROVIDER")
 
     def start(self, report: Report, headers: Headers) -> RequestSpan:
         nested = trace.get_current_span().get_span_context().is_valid

@@ -1,5 +1,6 @@
 """One readable request through the stages: look up, detect, stabilize, remember, diagnose."""
 
+from collections.abc import Sequence
 from hashlib import sha256
 from threading import Lock
 
@@ -27,7 +28,7 @@ from ._stores.records import Link, Record, Writes
 
 
 class State:
-    """What one middleware remembers. `lock` guards all of it."""
+    """What one middleware remembers. `lock` is held for whatever takes more than one step."""
 
     def __init__(self) -> None:
         self.lock = Lock()
@@ -41,6 +42,7 @@ class Analysis:
     plan = Plan()
     findings: tuple[Finding, ...] = ()
     arm: str | None = None
+    _announced: Sequence[bytes] = ()
     _being_written = -1
 
     def __init__(
@@ -49,7 +51,7 @@ class Analysis:
         state: State,
         api: Api,
         prompt: Prompt,
-        path: str,
+        route: bytes,
         headers: Headers,
         caller: _caller.Caller,
         hands_off: str | None,
@@ -74,15 +76,13 @@ class Analysis:
             self.hands_off = "holdout" if self.arm == "holdout" else None
 
         self._learns = settings.placement == "adaptive" and call.rules.style != "automatic"
-        self._pauses = Pauses(state.memory.refusals, path, call.requested_model, caller.id, now)
-        with state.lock:
-            self.paused = self._pauses.paused()
+        self._pauses = Pauses(state.memory.refusals, route + call.model.mark, caller.id, now)
+        self.paused = self._pauses.paused()
         self._lay_out()
         self.writes = Writes()
         self.cuts: list[Cut] = []
         self._candidates = prompt.system.findings and volatile.current(prompt.system.findings, now)
         self._followed: list[tuple[int, Link]] = []
-        self._announced: list[bytes] = []
 
     def _lay_out(self) -> None:
         tools, memory = self.prompt.tools, self._state.memory
@@ -129,17 +129,14 @@ class Analysis:
         chain, live, sought, in_flight = self.chain, self.reuse.live, self.reuse.sought, self._state.in_flight
         points = sought if chain.rules.style == "automatic" else self.plan.write_points
         self._announced = [chain.link(at) for at in points if at > live]
-        with self._state.lock:
-            if not in_flight.isdisjoint(sought.values()):
-                self._being_written = max(at for at, link in sought.items() if link in in_flight)
-            in_flight.update(self._announced)
+        if in_flight:
+            self._being_written = max([at for at, link in sought.items() if link in in_flight], default=-1)
+        in_flight.update(self._announced)
 
     def withdraw(self) -> None:
         """The request is in flight no longer."""
-        if self._announced:
-            with self._state.lock:
-                self._state.in_flight.difference_update(self._announced)
-            self._announced = []
+        self._state.in_flight.difference_update(self._announced)
+        self._announced = ()
 
     def step_aside(self, reason: str) -> None:
         """The original goes on after all, so the plan has to be made again."""

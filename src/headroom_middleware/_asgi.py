@@ -248,7 +248,7 @@ class _Responder:
     def _share_scope(self) -> None:
         """Outer layers read what inner ones add, such as the route, and would miss it on our copy."""
         if self._scope is not self._outer:
-            if len(self._scope) != len(self._outer):
+            if self._scope.keys() != self._outer.keys():
                 self._outer.update({key: self._scope[key] for key in self._scope.keys() - self._outer.keys()})
             if "state" in self._scope:
                 self._outer["state"].update(self._scope["state"])

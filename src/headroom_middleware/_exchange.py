@@ -97,7 +97,7 @@ class Exchange:
             self.skip(error.args[0])
             return None
         hands_off = _gate.reason_to_only_observe(headers, auth, prompt.call, pipeline.settings)
-        return Analysis(pipeline.settings, pipeline.state, api, prompt, route.path, headers, caller, hands_off)
+        return Analysis(pipeline.settings, pipeline.state, api, prompt, route.key, headers, caller, hands_off)
 
     def rewrite(self, fetched: dict[bytes, Record] | None = None) -> bytes | None:
         """Return the new body, or None if the original goes on."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from hashlib import sha256
 from urllib.parse import unquote
 
 from msgspec import Struct
@@ -42,6 +43,7 @@ class Match(Struct, frozen=True):
     path: str
     provider: str | None
     model: str | None  # for a body that names none
+    key: bytes  # a digest of the path, which may be long
 
 
 class Router:
@@ -57,18 +59,22 @@ class Router:
     def _match(self, path: str) -> Match | None:
         for pattern, api, provider in self._custom:
             if found := pattern.search(path):
-                return Match(api, path, provider, found.groupdict().get("model") or self._model(api, path))
+                return Match(api, path, provider, found.groupdict().get("model") or self._model(api, path), _key(path))
         path = path.removesuffix("/")
         if path.endswith(self._endings):
             for api, pattern in self._built_in:
                 if path.endswith(api.path_endings) and (not api.path_pattern or pattern.search(path)):
-                    return Match(api, path, None, self._model(api, path))
+                    return Match(api, path, None, self._model(api, path), _key(path))
         return None
 
     @staticmethod
     def _model(api: Api, path: str) -> str | None:
         found = re.search(api.path_pattern, path) if api.path_pattern else _DEPLOYMENT.search(path)
         return unquote(found[1]) if found else None
+
+
+def _key(path: str) -> bytes:
+    return sha256(path.encode(errors="replace")).digest()[:8]
 
 
 def _ending(pattern: str) -> re.Pattern[str]:

@@ -16,12 +16,25 @@ _LAST_BLOCKS = 24
 _TURNS = 8
 _NEW_BLOCKS = 4  # remembered at each end of what is new
 _BYTES_PER_TOKEN = 4
+_MOMENT = 2.0  # seconds
 _FOREVER = 2**31
 _NEVER_SEEN = Link(0.0, uses=0)
 
 
 class Reuse:
-    __slots__ = ("_table", "chain", "continues", "links", "live", "now", "seen", "sought", "turns_since", "written")
+    __slots__ = (
+        "_table",
+        "chain",
+        "continues",
+        "first",
+        "links",
+        "live",
+        "now",
+        "seen",
+        "sought",
+        "turns_since",
+        "written",
+    )
 
     def __init__(self, chain: Chain, table: Table[Link], now: float) -> None:
         self.chain, self._table, self.now = chain, table, now
@@ -32,6 +45,7 @@ class Reuse:
         self.live = -1  # the deepest at which the provider should hold an entry
         self.turns_since = 0  # answers that the model gave after `seen`
         self.continues = False  # whether this is a later turn of a conversation that we have seen
+        self.first = 0  # the first position that is worth recording
 
     @property
     def open_ends(self) -> int:
@@ -64,6 +78,16 @@ class Reuse:
             self._recall_history(self._earlier_positions(), lapsed)
         self.turns_since = chain.turns_after(self.seen, _TURNS)
         self.continues = self.seen >= chain.head and self.turns_since > 0
+        # A busy application's head was recorded a moment ago, and this request has nothing to add to that.
+        head = self.links.get(chain.head - 1)
+        if (
+            self.continues
+            and self.live >= chain.head
+            and head
+            and head.lifetime
+            and abs(self.now - head.seen) < _MOMENT
+        ):
+            self.first = chain.head
 
     def _recall_history(self, positions: Sequence[int], lapsed: bool) -> bool:
         """Look as far back as the block before a live entry. Return whether there is further to go."""
@@ -103,6 +127,8 @@ class Reuse:
 
         followed = []
         for at in {*chain.head_ends, *links, *remembered, *markers, *visits}:
+            if at < self.first:
+                continue
             key = self.sought.get(at) or chain.link(at)
             old = table.get(key) or _NEVER_SEEN  # read again: a parallel request may have come in since
             lifetime, cached = old.lifetime, old.cached

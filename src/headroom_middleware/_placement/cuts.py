@@ -52,10 +52,10 @@ def find_cuts(reuse: Reuse, sites: Sites, ledger: Ledger) -> list[Cut]:
         kinds.setdefault(sites.at_or_before(position), kind)
     kinds.pop(-1, None)
 
-    cuts, covered = [], 0
+    cuts, covered = [], chain.size(reuse.first - 1)
     for position in sorted(kinds):
         size = chain.size(position)
-        visit = Visit(families, kinds[position], size - covered)
+        visit = Visit(families, kinds[position], max(size - covered, 0))
         account = ledger.account(visit)
         habit = ledger.habit(visit, account, reuse.now) if position > reuse.live else None
         cuts.append(Cut(position, size, visit, account, habit))
@@ -65,11 +65,10 @@ def find_cuts(reuse: Reuse, sites: Sites, ledger: Ledger) -> list[Cut]:
 
 def _kinds(reuse: Reuse, known_head: int) -> list[tuple[int, str]]:
     chain, seen, tail = reuse.chain, reuse.seen, reuse.chain.tail
-    kinds = [
-        (at, f"{'known' if at == known_head else 'new'} head {min(at, 8)}")
-        for at in chain.head_ends
-        if at >= known_head
-    ]
+    kinds = []
+    if reuse.first < chain.head:
+        ends = (at for at in chain.head_ends if at >= known_head)
+        kinds = [(at, f"{'known' if at == known_head else 'new'} head {min(at, 8)}") for at in ends]
     last: tuple[str, ...]
     if reuse.continues:
         gap = (reuse.now - reuse.links[seen].seen) / reuse.turns_since

@@ -5,10 +5,10 @@ from hashlib import sha256
 from operator import attrgetter
 
 from .._apis.base import Api
+from .._memo import Memo
 from .blocks import IMAGE_SIZE, read_parts
-from .memo import SEED, Memo, fingerprint
 from .model import MARK_BYTES, OPENING_BYTES, Block, History, Json, Message, System
-from .splice import Span, UnreadableError, objects, parse_object
+from .splice import SEED, Span, UnreadableError, fingerprint, objects, parse_object
 from .system import add_system_message
 
 _MEMO_BYTES = 22 * 2**20
@@ -19,7 +19,7 @@ _end = attrgetter("end")
 
 class HistoryReader:
     def __init__(self) -> None:
-        self._memo: Memo[History] = Memo(_MEMO_BYTES)
+        self._memo: Memo[History] = Memo(_MEMO_BYTES, _weight)
 
     def read(self, api: Api, data: bytes, span: Span, caller: bytes) -> History:
         origin = span[0]
@@ -44,7 +44,7 @@ class HistoryReader:
         if not messages:
             raise UnreadableError("wrong_shape")
         if keyed >= _SHORTEST_KEPT:
-            self._memo.put(own_key, history, 3000 + history.system.weight + 240 * (len(messages) + len(history.blocks)))
+            self._memo[own_key] = history
         return history
 
 
@@ -54,6 +54,10 @@ def history_of_text(api: Api, text: str) -> History:
     history.marks = _add(api, history, {"role": "user", "content": text}, 0, 0, None)
     history.blocks[0].carrier = None
     return history
+
+
+def _weight(history: History) -> int:
+    return 3000 + history.system.weight + 220 * (len(history.messages) + len(history.blocks))
 
 
 def _round_down(length: int) -> int:

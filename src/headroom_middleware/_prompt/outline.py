@@ -9,9 +9,8 @@ from .._apis.base import Api
 from .._caller import Caller, session_in_body
 from .._models import MAX_NAME_LENGTH, identify
 from .._routes import Match
-from .memo import SEED, fingerprint
 from .model import MARK_BYTES, Call, Json
-from .splice import Span, UnreadableError, expect, members, parse
+from .splice import SEED, Span, UnreadableError, expect, fingerprint, members, parse
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
@@ -32,10 +31,6 @@ class Outline(Struct, gc=False):
     before: int  # how many bytes precede the history
     after: int
     rest: list[tuple[bytes, int]]  # all the other bytes, and where each run of them starts
-
-    @property
-    def weight(self) -> int:
-        return 2500 + 32 * sum(len(run) for run, _ in self.rest)  # parsed JSON takes up to some thirty times its text
 
 
 def read_outline(data: bytes, route: Match, caller: Caller, aliases: dict[str, str]) -> Outline:

@@ -4,11 +4,11 @@ import msgspec
 
 from .._apis.base import Api
 from .._caller import Caller
+from .._memo import Memo, Value
 from .._routes import Match
 from .._settings import Settings
 from .._stabilizers.tool_order import ToolPolicy
 from .history import HistoryReader, history_of_text
-from .memo import Memo, Value
 from .model import OPENING_BYTES, Prompt, System, Toolbox
 from .outline import Outline, Part, read_outline
 from .splice import Span, UnreadableError, expect, mask_lone_surrogates, parse
@@ -23,13 +23,13 @@ class PromptReader:
         self._aliases = dict(settings.model_aliases or {})
         self._tool_policy = ToolPolicy(settings.sort_tools, settings.sort_schemas)
         self._history = HistoryReader()
-        self._outlines: Memo[Outline] = Memo(8 * 2**20)
-        self._toolboxes: Memo[tuple[bytes, Toolbox | None]] = Memo(18 * 2**20)
-        self._systems: Memo[tuple[bytes, System]] = Memo(8 * 2**20)
+        self._outlines: Memo[Outline] = Memo(8 * 2**20, _outline_weight)
+        self._toolboxes: Memo[tuple[bytes, Toolbox | None]] = Memo(18 * 2**20, _toolbox_weight)
+        self._systems: Memo[tuple[bytes, System]] = Memo(8 * 2**20, lambda entry: len(entry[0]) + entry[1].weight)
 
     def read(self, body: bytes, route: Match, caller: Caller) -> tuple[Api, Prompt]:
         """Return the dialect that the body is in, and its prompt. Raises UnreadableError."""
-        key = route.path, caller.key_prefix, body[:_OUTLINE_KEY_BYTES]
+        key = route.key, caller.key_prefix, body[:_OUTLINE_KEY_BYTES]
         if outline := self._outlines.get(key):
             try:
                 if prompt := self._recall(outline, body, caller):
@@ -48,7 +48,7 @@ class PromptReader:
         except (msgspec.DecodeError, UnicodeError):
             raise UnreadableError("invalid_json") from None
         if data is body:
-            self._outlines.put(key, outline, outline.weight + len(route.path))
+            self._outlines[key] = outline
         return outline.api, prompt
 
     def _recall(self, outline: Outline, body: bytes, caller: Caller) -> Prompt | None:
@@ -106,7 +106,7 @@ class PromptReader:
             return known[1]
         raw = data[slice(*_span(part, len(data)))]
         system = read_system_field(outline.api, parse(raw))
-        self._systems.put(part.key, (raw, system), len(raw) + system.weight)
+        self._systems[part.key] = raw, system
         return system
 
     def _read_tools(self, outline: Outline, body: bytes, data: bytes) -> Toolbox | None:
@@ -118,9 +118,17 @@ class PromptReader:
         raw = body[place]
         masked = not data.startswith(raw, part.start)
         tools = read_tools(outline.api, data[place] if masked else raw, self._tool_policy, bool(part.key[-1]), masked)
-        weight = 1200 + 2 * (len(raw) + OPENING_BYTES) + (200 * len(tools.marks) if tools else 0)
-        self._toolboxes.put(part.key, (raw, tools), weight)
+        self._toolboxes[part.key] = raw, tools
         return tools
+
+
+def _outline_weight(outline: Outline) -> int:
+    return 2500 + 32 * sum(len(run) for run, _ in outline.rest)  # parsed JSON takes up to some thirty times its text
+
+
+def _toolbox_weight(entry: tuple[bytes, Toolbox | None]) -> int:
+    raw, tools = entry
+    return 1200 + 2 * (len(raw) + OPENING_BYTES) + (200 * len(tools.marks) if tools else 0)
 
 
 def _held(memo: Memo[tuple[bytes, Value]], part: Part, body: bytes) -> tuple[bytes, Value] | None:

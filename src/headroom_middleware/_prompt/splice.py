@@ -1,11 +1,13 @@
 """Find where JSON values lie in a body, and edit it in place so that every other byte stays as sent."""
 
 import re
+import secrets
 from operator import itemgetter
 from typing import Any
 
 import msgspec
 import regex
+from xxhash import xxh3_128_intdigest
 
 Span = tuple[int, int]
 Edit = tuple[int, int, bytes | memoryview]  # replace body[start:end] with these bytes
@@ -19,6 +21,10 @@ _LONE_SURROGATE = regex.compile(
 )
 
 _place = itemgetter(0, 1)
+
+# It can be made to collide. So a memo's key includes the caller, who can then only hurt itself, or its entry keeps
+# the input.
+fingerprint, SEED = xxh3_128_intdigest, secrets.randbits(64)
 
 parse = msgspec.json.Decoder().decode
 parse_object = msgspec.json.Decoder(dict).decode

@@ -1,7 +1,7 @@
 """Stop making an edit for a while once it has been refused."""
 
-from functools import lru_cache
-from hashlib import sha256
+from itertools import repeat
+from math import inf
 
 from .._stores.memory import Table
 from .._stores.records import REFUSALS, Refusals, Writes
@@ -10,16 +10,16 @@ PAUSE = 900.0
 _ACCEPTED_FOR = 3600.0
 _REFRESH = 60.0  # a success is written down this often, not for every request
 _STRIKES = 3  # callers refused with no success between, after which the route is taken to have changed
+_NEVER = repeat(-inf)
 _NOTHING = Refusals(0.0)
 
 
 class Pauses:
     """The edits that are paused for one request: on its route and model, or for its caller there."""
 
-    def __init__(self, table: Table[Refusals], path: str, model: str, caller: bytes, now: float) -> None:
-        self._table, self._now = table, now
-        self._route = _route_key(path, model)
-        self._caller = self._route + caller
+    def __init__(self, table: Table[Refusals], route: bytes, caller: bytes, now: float) -> None:
+        """`route` is a digest of the path and the model."""
+        self._table, self._route, self._caller, self._now = table, route, route + caller, now
 
     def keys(self) -> list[bytes]:
         return [REFUSALS + self._route, REFUSALS + self._caller]
@@ -33,14 +33,10 @@ class Pauses:
 
     def accepted(self, edits: tuple[str, ...], writes: Writes) -> None:
         route, now = self._table.get(self._route) or _NOTHING, self._now
-        for edit in edits:
-            if edit in route.strikes or now - route.accepted.get(edit, -_REFRESH) >= _REFRESH:
-                paused = {edit: until for edit, until in route.paused.items() if edit not in edits}
-                strikes = {edit: count for edit, count in route.strikes.items() if edit not in edits}
-                self._put(
-                    self._route, Refusals(now, route.accepted | dict.fromkeys(edits, now), paused, strikes), writes
-                )
-                return
+        if route.strikes.keys() & edits or now - min(map(route.accepted.get, edits, _NEVER)) >= _REFRESH:
+            paused = {edit: until for edit, until in route.paused.items() if edit not in edits}
+            strikes = {edit: count for edit, count in route.strikes.items() if edit not in edits}
+            self._put(self._route, Refusals(now, route.accepted | dict.fromkeys(edits, now), paused, strikes), writes)
 
     def refused(self, edits: tuple[str, ...], writes: Writes) -> str:
         """Pause these edits, and say how widely: an edit that passes for others is paused for this caller alone."""
@@ -59,8 +55,3 @@ class Pauses:
     def _put(self, key: bytes, record: Refusals, writes: Writes) -> None:
         self._table.put(key, record, busy=True)
         writes.records[REFUSALS + key] = record
-
-
-@lru_cache(maxsize=64)
-def _route_key(path: str, model: str) -> bytes:
-    return sha256(f"{path}\0{model}".encode(errors="replace")).digest()[:12]

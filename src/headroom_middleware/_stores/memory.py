@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from cachetools import LRUCache
 from lru import LRU
 
+from .._memo import Memo
 from .records import Conversation, Habits, Link, Record, Refusals
 
 Kind = TypeVar("Kind", Link, Conversation, Habits, Refusals)
@@ -14,32 +14,34 @@ _MIB = 2**20
 
 
 class Table(Generic[Kind]):
-    """Two LRU tiers, so that a flood of conversations that never continue evicts only its own kind."""
+    """Records are forgotten in the order written, from two tiers: a flood of conversations that never continue
+    evicts only its own kind. Without `weigh` the tiers are capped by count."""
 
-    def __init__(self, new: Any, busy: Any) -> None:
-        self._new, self._busy = new, busy
-
-    def get(self, key: bytes) -> Kind | None:
-        record: Kind | None = self._busy.get(key) or self._new.get(key)
-        return record
+    def __init__(self, new: int, busy: int, weigh: Callable[[Kind], int] | None = None) -> None:
+        self._records: dict[bytes, Kind] = {}
+        self.get: Callable[[bytes], Kind | None] = self._records.get
+        forget: Any = self._records.pop
+        self._new: Any
+        self._busy: Any
+        self._new, self._busy = (Memo(size, weigh, forget) if weigh else LRU(size, forget) for size in (new, busy))
 
     def put(self, key: bytes, record: Kind, busy: bool) -> None:
-        if busy or key in self._busy:
+        self._records[key] = record
+        if busy or self._busy.get(key):
+            self._new.pop(key, None)
             self._busy[key] = record
-            if key in self._new:
-                del self._new[key]
         else:
             self._new[key] = record
 
 
 class Memory:
-    """Not thread-safe. Records of one size are capped by count, in a faster cache than those capped in bytes."""
+    """Write to it from one thread at a time."""
 
     def __init__(self) -> None:
-        self.links = Table[Link](LRU(36_000), LRU(44_000))  # some 450 bytes each
-        self.refusals = Table[Refusals](LRU(1024), LRU(2048))
-        self.conversations = Table[Conversation](*_tiers(14 * _MIB, 18 * _MIB, _conversation_bytes))
-        self.habits = Table[Habits](*_tiers(2 * _MIB, 6 * _MIB, _habits_bytes))
+        self.links = Table[Link](32_000, 40_000)  # some 500 bytes each
+        self.refusals = Table[Refusals](1024, 2048)
+        self.conversations = Table[Conversation](14 * _MIB, 18 * _MIB, _conversation_bytes)
+        self.habits = Table[Habits](2 * _MIB, 6 * _MIB, _habits_bytes)
 
     def refresh(self, fetched: dict[bytes, Record]) -> None:
         """Take in other workers' records, but not over a later one of ours that is still on its way to the store."""
@@ -50,10 +52,6 @@ class Memory:
             ours = table.get(key[1:])
             if ours is None or _written_at(theirs) >= _written_at(ours):
                 table.put(key[1:], theirs, busy=False)
-
-
-def _tiers(new: int, busy: int, weight: Callable[[Any], int]) -> list[LRUCache[bytes, Any]]:
-    return [LRUCache(new, weight), LRUCache(busy, weight)]
 
 
 def _written_at(record: Record) -> float:
@@ -67,11 +65,11 @@ def _written_at(record: Record) -> float:
 
 
 def _habits_bytes(habits: Habits) -> int:
-    return 700 + 700 * len(habits.tallies)
+    return 200 + 750 * len(habits.tallies)
 
 
 def _conversation_bytes(conversation: Conversation) -> int:
-    total = 500
+    total = 100
     for branch in conversation.branches:
         total += 700 + len(branch.message_marks) + 150 * len(branch.tools)
         for _, lines in branch.system_blocks:

@@ -44,18 +44,19 @@ def plan_edits(
     if plan.chooser != "client" and marking not in paused and api.may_mark(call.model):
         plan.markers, long_end = _place(reuse, cuts, sites, settings, paused)
 
-    lifetimes: dict[int, int] = {}
-    fields: dict[str, bytes] = {}
-    if plan.markers:
-        respelled = False
-        for position in plan.markers:
-            ttl = plan.write_points[position] = LONG_TTL if position <= long_end else chain.rules.lifetime
-            if position == sites.top_level:
-                fields[api.marker_field] = api.marker(ttl)
-            else:
-                lifetimes[position] = ttl
-                respelled = respelled or chain.blocks[position].carrier == "string"
-        edits += (marking,) + ("long_ttl",) * (min(plan.markers) <= long_end) + ("respelled",) * respelled
+    lifetimes, fields = dict.fromkeys(plan.markers, chain.rules.lifetime), {}
+    if lifetimes:
+        edits += (marking,)
+        if min(lifetimes) <= long_end:
+            lifetimes |= {position: LONG_TTL for position in lifetimes if position <= long_end}
+            edits += ("long_ttl",)
+        plan.write_points |= lifetimes
+        if sites.top_level in lifetimes:
+            fields[api.marker_field] = api.marker(lifetimes.pop(sites.top_level))
+        for position in lifetimes:
+            if chain.blocks[position].carrier == "string":
+                edits += ("respelled",)
+                break
 
     keyed = settings.cache_key != "off" and "cache_key" not in paused
     keyed = keyed and api.takes_cache_key(call.model, call.provider, settings.cache_key == "always")

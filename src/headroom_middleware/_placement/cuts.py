@@ -1,7 +1,5 @@
 """Divide a prompt where its parts may have different futures, and name the kind of each part."""
 
-from hashlib import sha256
-
 from msgspec import Struct
 
 from .._detectors.reuse import Reuse
@@ -31,19 +29,20 @@ class Cut(Struct, gc=False):
 
 def family_keys(chain: Chain) -> list[bytes]:
     """Every family that the request can turn out to be in."""
-    return [HABITS + family for family in (_shape_family(chain), *chain.head_ends.values())]
+    return [HABITS + family for family in (chain.shape, *chain.head_ends.values())]
 
 
 def find_cuts(reuse: Reuse, sites: Sites, ledger: Ledger) -> list[Cut]:
     chain, links = reuse.chain, reuse.links
     # A family is the deepest part of the head that was sent before: as near to "an application" as we can tell.
+    # For a head that nobody has sent before, its shape is all that there is to go by.
     known = established = -1
     for at in chain.head_ends:
         if at in links:
             known = at
             if links[at].uses >= _ESTABLISHED:
                 established = at
-    families: tuple[bytes, ...] = (chain.head_ends[established] if established >= 0 else _shape_family(chain),)
+    families: tuple[bytes, ...] = (chain.head_ends[established] if established >= 0 else chain.shape,)
     if known != established:
         families += (chain.head_ends[known],)
 
@@ -83,9 +82,3 @@ def _kinds(reuse: Reuse, known_head: int) -> list[tuple[int, str]]:
         # A document, say, with any number of small blocks after it.
         kinds.append((max(earlier, key=lambda at: chain.size(at) - chain.size(at - 1)), "opening bulk"))
     return kinds
-
-
-def _shape_family(chain: Chain) -> bytes:
-    """For a head that nobody has sent before, its outline is all that there is to go by."""
-    tools = len(chain.prompt.tools.marks) if chain.prompt.tools else 0
-    return sha256(b"%b %d %d" % (chain.root, tools, chain.head)).digest()[:12]

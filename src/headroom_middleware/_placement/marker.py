@@ -32,8 +32,11 @@ class Sites:
         """The first wishes that lie no further than `last`, by the site that each gets."""
         granted: dict[int, Wish] = {}
         for wish in wishes:
-            if wish[0] <= last and wish[0] not in granted and (site := self.at_or_before(wish[0])) >= 0:
-                granted.setdefault(site, wish)
+            site = wish[0]
+            if 0 <= site <= last and self._blocks[site].carrier not in self._usable:
+                site = self.at_or_before(site)
+            if 0 <= site <= last and site not in granted:
+                granted[site] = wish
                 if len(granted) == most:
                     break
         return granted

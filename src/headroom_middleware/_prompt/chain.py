@@ -13,14 +13,26 @@ _LINK_BYTES = 12
 class Chain:
     """Positions count the tools as one block, then the system blocks (together the head), then the history."""
 
-    __slots__ = ("_head", "api", "blocks", "head", "head_ends", "prompt", "rules", "system_start", "tail", "tools")
+    __slots__ = (
+        "_head",
+        "api",
+        "blocks",
+        "head",
+        "head_ends",
+        "prompt",
+        "rules",
+        "shape",
+        "system_start",
+        "tail",
+        "tools",
+    )
 
     def __init__(self, api: Api, prompt: Prompt, account: str, tools: ToolLayout | None) -> None:
         self.api, self.prompt, self.tools, self.rules = api, prompt, tools, prompt.call.rules
         head, made_for = prompt.system.last_head, (account, prompt.call.salts, tools and (tools.digest, not tools.slot))
         if head is None or head.made_for != made_for:
             head = prompt.system.last_head = _link_head(made_for, prompt, account, tools)
-        self._head, self.head_ends, self.system_start = head, head.ends, head.system_start
+        self._head, self.head_ends, self.system_start, self.shape = head, head.ends, head.system_start, head.shape
         self.head = len(head.blocks)
         self.blocks = head.blocks + prompt.history.blocks
 
@@ -30,11 +42,6 @@ class Chain:
             if message.role in ("user", "tool"):
                 self.tail = self.head + message.blocks_end - 1
                 break
-
-    @property
-    def root(self) -> bytes:
-        """The link before the first block."""
-        return self._head.root
 
     def link(self, position: int) -> bytes:
         if position < self.head:
@@ -73,9 +80,10 @@ class Chain:
         prompt, found = self.prompt, []
         if prompt.tools and prompt.tools.markers:
             found += [(0, ttl) for ttl in prompt.tools.markers]
-        for start, markers in ((self.system_start, prompt.system.markers), (self.head, prompt.history.markers)):
-            if markers:
-                found += [(start + index, ttl) for index, ttl in markers]
+        if prompt.system.markers:
+            found += [(self.system_start + index, ttl) for index, ttl in prompt.system.markers]
+        if prompt.history.markers:
+            found += [(self.head + index, ttl) for index, ttl in prompt.history.markers]
         if (automatic := prompt.call.fields.get("cache_control")) is not None:
             found.append((len(self.blocks) - 1, self.api.marker_ttl(automatic)))
         return found
@@ -96,4 +104,5 @@ def _link_head(made_for: object, prompt: Prompt, account: str, tools: ToolLayout
         sizes.append(sizes[-1] + block.size)
     ends = {at: link for at, link in enumerate(links) if not _HEAD_ENDS <= at < len(links) - _HEAD_ENDS}
     salt = sha256(link + system_salt + history_salt).digest()[:_LINK_BYTES]
-    return Head(made_for, root, blocks, links, sizes, ends, system_start, salt)
+    shape = sha256(b"%b %d %d" % (root, len(prompt.tools.marks) if prompt.tools else 0, len(blocks))).digest()
+    return Head(made_for, shape[:_LINK_BYTES], blocks, links, sizes, ends, system_start, salt)

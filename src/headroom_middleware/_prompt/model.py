@@ -34,7 +34,7 @@ class Head(Struct, gc=False):
     """The tools, as one block, and the system blocks, for one account and model."""
 
     made_for: object
-    root: bytes
+    shape: bytes  # the same for heads with as many tools and blocks
     blocks: list[Block]
     links: list[bytes]
     sizes: list[int]

@@ -148,8 +148,8 @@ class Analysis:
         """A 2xx has started, so the request may teach us. Return the findings to warn of."""
         plan, visits = self.plan, {cut.position: cut.visit for cut in self.cuts}
         with self._state.lock:
-            self._followed = self.reuse.commit(plan.write_points, plan.chooser, visits)
-            self.watch.commit(self.writes)
+            busy = self.watch.commit(self.writes)
+            self._followed = self.reuse.commit(plan.write_points, plan.chooser, visits, busy)
             if plan.edits:
                 self._pauses.accepted(plan.edits, self.writes)
             return self._state.steadiness.commit(self._candidates) if self._candidates else []

@@ -191,7 +191,6 @@ def test_json_spelling_is_not_drift(front, headers, path):
     assert statuses(front, bodies, headers, path) == [FIRST, STABLE, STABLE]
 
 
-@pytest.mark.xfail(reason="a decimal in a tool is compared as written")
 def test_the_spelling_of_a_decimal_is_not_drift(front):
     one, two = (json.dumps(turn(n, tools=[tool(MESSAGES, "a", {"minimum": 1e-05})])).encode() for n in (1, 2))
     assert statuses(front, [one, two.replace(b"1e-05", b"0.00001")], SESSION) == [FIRST, STABLE]
@@ -267,7 +266,7 @@ def test_another_credential_session_or_subagent_is_another_conversation(front, o
                 "Helicone-Session-Id",
             )
         ),
-        pytest.param({"conversation_id": "abc"}, {}, marks=pytest.mark.xfail(reason="not seen under WSGI")),
+        ({"conversation_id": "abc"}, {}),
         ({}, {"session_id": "abc"}),
         ({}, {"litellm_session_id": "abc"}),
         ({}, {"metadata": {"session_id": "abc"}}),

@@ -77,10 +77,8 @@ def test_values_are_found_as_programs_print_them(findings, system, kind):
         f"Order #{NOW}, order {NOW}, order number: {NOW}, ORD-{NOW}, 112-1798000-1234567, ISBN 9780306406157.",
         "Commit 9f86d08, colour #ffaa00, and 31 hex digits: 9f86d081884c7d659a2feaa0c55ad01.",
         "Long ago 1234567890, and far ahead 2234567890123.",
-        *(
-            pytest.param(system, marks=pytest.mark.xfail(reason="a label in code spelling is not recognised"))
-            for system in (f"order_id: {NOW}", f'{{"order_number": "{NOW}", "phone": "{NOW}"}}')
-        ),
+        f"order_id: {NOW}",
+        f'{{"order_number": "{NOW}", "phone": "{NOW}"}}',
     ],
 )
 def test_prose_prices_phone_numbers_versions_and_order_numbers_raise_nothing(findings, system):
@@ -140,10 +138,8 @@ def test_findings_reach_the_span_the_counter_and_the_log_redacted_and_the_text_s
     [
         "Now: 2026-12-25T19:35:0{index}Z",
         "You are helping {name}.\nNow: 2026-12-25T19:35:0{index}Z",
-        *(
-            pytest.param(template, marks=pytest.mark.xfail(reason="the words before a value are part of its place"))
-            for template in ("User {name} at 2026-12-25T19:35:0{index}Z", "Now: {day}, December 2{index}, 2026 7:35 PM")
-        ),
+        "User {name} at 2026-12-25T19:35:0{index}Z",
+        "Now: {day}, December 2{index}, 2026 7:35 PM",
     ],
 )
 def test_the_log_warns_once_for_each_place_and_the_counter_counts_every_request(gateway, caplog, template):

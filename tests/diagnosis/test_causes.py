@@ -190,8 +190,8 @@ def test_an_unmarked_prefix_says_whose_choice_it_was(gateway, api, options, whos
     ("system_tokens", "turns"),
     [
         (2500, 3),
-        pytest.param(5000, 1, marks=pytest.mark.xfail(reason="a history under a tenth of the prompt gives provider")),
-        pytest.param(100_000, 2, marks=pytest.mark.xfail(reason="a loss under 1% of the prompt is called a hit")),
+        (5000, 1),
+        (100_000, 2),
     ],
 )
 def test_a_client_that_marks_only_its_system_prompt_loses_the_history(gateway, system_tokens, turns):
@@ -220,7 +220,6 @@ def test_an_entry_twenty_blocks_back_is_out_of_reach(gateway, blocks, expected):
 
 
 @pytest.mark.parametrize("api", BREAKPOINTS, ids=str)
-@pytest.mark.xfail(reason="blames the middleware")
 def test_explicit_mode_without_a_breakpoint_is_the_clients_choice(gateway, api):
     app = gateway()
     for turns in (1, 2):
@@ -315,7 +314,6 @@ def test_a_routing_key_that_changes_does_not_hide_an_eviction(gateway, api):
     assert verdict(api.post(app, 3, prompt_cache_key="b")) == "provider"
 
 
-@pytest.mark.xfail(reason="blames the provider")
 def test_an_image_that_appears_is_not_blamed_on_the_provider(gateway):
     """Claude drops the cached messages when a request first holds an image."""
     app = gateway()
@@ -325,7 +323,6 @@ def test_an_image_that_appears_is_not_blamed_on_the_provider(gateway):
     assert (outcome.result.outcome, verdict(outcome)) == ("partial", "drift")
 
 
-@pytest.mark.xfail(reason="any read above half of what is shared is called a hit")
 def test_a_read_of_the_tools_alone_is_partial_for_a_new_conversation(gateway):
     app, tools = gateway(placement="fixed"), [CLAUDE.tool("fetch", prose("fetch", 6000))]
     CLAUDE.post(app, dialogue(1, "law"), tools=tools, system=prose("rules", 5000))
@@ -335,7 +332,6 @@ def test_a_read_of_the_tools_alone_is_partial_for_a_new_conversation(gateway):
     assert (outcome.result.outcome, verdict(outcome)) == ("partial", "provider")
 
 
-@pytest.mark.xfail(reason="says not_marked, though the usage reports a write")
 @pytest.mark.parametrize(("gap", "cause"), [(400, "expired"), (5, "provider")])
 def test_a_miss_behind_a_gateway_that_marks_requests_itself(gateway, gap, cause):
     def mark(call):

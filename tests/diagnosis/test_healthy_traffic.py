@@ -74,7 +74,7 @@ def test_new_conversations_that_share_a_system_prompt_are_hits(gateway, api, tok
     [
         (GPT4_CHAT, "adaptive"),
         (CLAUDE, "fixed"),
-        pytest.param(CLAUDE, "adaptive", marks=pytest.mark.xfail(reason="stops marking before any user could return")),
+        (CLAUDE, "adaptive"),
     ],
     ids=str,
 )
@@ -147,7 +147,6 @@ def test_drift_that_another_worker_has_already_paid_for_is_a_hit(gateway, api):
 
 
 @every_cache
-@pytest.mark.xfail(reason="names drift, though the read went past it")
 def test_a_read_of_nearly_the_whole_prompt_is_a_hit_even_after_a_trim(gateway, api):
     app = gateway()
     other = gateway(app.emulate)
@@ -188,7 +187,6 @@ def test_tokens_of_server_tools_are_not_expected_back(gateway):
     assert verdict([CLAUDE.post(app, turns) for turns in (1, 2, 3)][-1]) == "hit"
 
 
-@pytest.mark.xfail(reason="blames the provider")
 def test_the_passes_of_code_execution_are_not_expected_back(gateway):
     """Claude sums the input of every pass, and its count of server tools leaves code execution out."""
     tools = {"server_tool_use": {"web_fetch_requests": 0, "web_search_requests": 0}}
@@ -197,7 +195,6 @@ def test_the_passes_of_code_execution_are_not_expected_back(gateway):
     assert verdict([CLAUDE.post(app, turns, cache_control=MARKER) for turns in (1, 2)][-1]) == "hit"
 
 
-@pytest.mark.xfail(reason="blames the provider for every token of the search results")
 def test_search_results_are_not_counted_as_lost(gateway):
     usage = {"input_tokens": 8234, "input_tokens_details": {"cached_tokens": 0}}
     app = gateway(lambda call: document({"output": [{"type": "web_search_call"}], "usage": usage}))
@@ -225,7 +222,7 @@ def test_server_side_history_is_not_drift(gateway, headers, field):
     assert not any(outcome.events("prefix_drift") for outcome in outcomes)
 
 
-@pytest.mark.parametrize("headers", [None, pytest.param(SESSION, marks=pytest.mark.xfail(reason="reports drift"))])
+@pytest.mark.parametrize("headers", [None, SESSION])
 def test_a_system_message_that_the_server_now_holds_is_not_drift(gateway, headers):
     app = gateway()
     GPT5_RESPONSES.post(app, headers=headers)

@@ -165,7 +165,6 @@ def test_failing_metrics_and_logging_fail_no_request(gateway, monkeypatch):
     assert "InjectedError" in outcomes[0].attributes["headroom.error.types"]
 
 
-@pytest.mark.xfail(reason="the log line comes first, under the same guard as the count")
 def test_an_error_is_counted_even_if_it_cannot_be_logged(gateway, monkeypatch):
     monkeypatch.setattr(logging.getLogger("headroom_middleware"), "filters", [fail])
     served = gateway(auth_mode=fail)

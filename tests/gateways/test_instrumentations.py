@@ -56,7 +56,7 @@ def test_under_flask(flask, order, call):
     "order",
     [
         "around_the_app",
-        pytest.param("around_built_in", marks=pytest.mark.xfail(reason="FastAPI takes its parent from the headers")),
+        "around_built_in",
     ],
 )
 def test_around_a_whole_fastapi_app_ours_is_the_server_span(fastapi, order):

@@ -24,23 +24,21 @@ def test_a_miss_arrives_explained_in_a_span_and_in_metrics(shell, protocol):
             trace = Trace()
             site.http.post("/v1/messages", json=claude_request(prompt), headers={"x-session-id": "a", **trace.headers})
             spans.append(collector.span(trace))
-        wait_until(lambda: "drift" in counted(collector, "headroom.tokens.lost", "headroom.cache.miss_cause"))
+        wait_until(lambda: "drift" in counted(collector, "headroom.lost.tokens", "headroom.cache.miss_cause"))
     first, drifted = spans
 
     assert (drifted.service, drifted.name) == ("gateway", "chat claude-sonnet-4-5")
     assert drifted.attributes["headroom.cache.miss_cause"] == "drift"
     assert drifted.events["prefix_drift"]["headroom.drift.subsystem"] == "system"
     assert counted(collector, "headroom.requests", "headroom.cache.miss_cause") == {"first_seen": 1, "drift": 1}
-    lost = counted(collector, "headroom.tokens.lost", "headroom.cache.miss_cause")["drift"]
+    lost = counted(collector, "headroom.lost.tokens", "headroom.cache.miss_cause")["drift"]
     assert lost == drifted.attributes["headroom.cache.tokens_lost"] > 0
     written = counted(collector, "headroom.tokens", "headroom.token.kind")["cache_write"]
     assert written == cache_counts(first)[1] + cache_counts(drifted)[1]
     assert {headers["x-team"] for headers in collector.headers} == {"dummy"}
 
 
-@pytest.mark.parametrize(
-    "shell", [pytest.param("asgi", marks=pytest.mark.xfail(reason="uvicorn skips atexit after SIGTERM")), "wsgi"]
-)
+@pytest.mark.parametrize("shell", ["asgi", "wsgi"])
 def test_stopping_the_server_sends_what_was_still_waiting(shell):
     never = {"OTEL_BSP_SCHEDULE_DELAY": "3600000", "OTEL_METRIC_EXPORT_INTERVAL": "3600000"}
     with deploy(EXAMPLES[shell], variables=lambda _: never) as site:

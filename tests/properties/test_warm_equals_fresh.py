@@ -59,11 +59,7 @@ def test_a_warm_middleware_forwards_what_a_fresh_one_does(gateway, dialect, rand
         (user("Go on"), user("     ")),
         (user("Go \ud83d"), user("Go \ud83e")),
         (user("Go on"), user(12345)),
-        pytest.param(
-            assistant([tool_use("c", caller={"type": "code_execution_20250825"})]),
-            assistant([tool_use("c")]),
-            marks=pytest.mark.xfail(reason="a call by code execution is remembered after its message has gone"),
-        ),
+        (assistant([tool_use("c", caller={"type": "code_execution_20250825"})]), assistant([tool_use("c")])),
     ],
 )
 def test_a_late_message_that_was_replaced_leaves_no_trace(gateway, earlier, later):

@@ -184,7 +184,7 @@ def test_an_error_in_the_second_call_propagates(gateway):
 
 def test_a_pause_covers_one_edit_route_and_model_and_ends(gateway):
     app = refusing(gateway)
-    assert CLAUDE.post(app).attributes["headroom.retry.paused_for"] == "route"
+    assert CLAUDE.post(app).attributes["headroom.retry.pause_scope"] == "route"
     app.answer = app.emulate
     assert CLAUDE.post(app, tools=TOOLS[::-1], headers=USUAL).result.edits == ("tool_order",)
     assert CLAUDE.post(app).result.skip_reason == "paused"
@@ -200,11 +200,10 @@ def refusing_one_caller(gateway):
 def test_one_odd_caller_cannot_switch_caching_off_for_all(gateway):
     app = refusing_one_caller(gateway)
     CLAUDE.post(app, headers=USUAL)
-    assert CLAUDE.post(app, headers=ODD).attributes["headroom.retry.paused_for"] == "caller"
+    assert CLAUDE.post(app, headers=ODD).attributes["headroom.retry.pause_scope"] == "caller"
     assert (marked(CLAUDE.post(app, 2, headers=USUAL)), marked(CLAUDE.post(app, 2, headers=ODD))) == (True, False)
 
 
-@pytest.mark.xfail(reason="it renews the route's pause each time that it lapses")
 def test_an_odd_caller_who_comes_first_cannot_keep_caching_off_for_all(gateway):
     app, usual = refusing_one_caller(gateway), []
     for minute in range(120):
@@ -213,7 +212,6 @@ def test_an_odd_caller_who_comes_first_cannot_keep_caching_off_for_all(gateway):
     assert sum(usual) > 60
 
 
-@pytest.mark.xfail(reason="one success keeps pauses to single callers for an hour")
 def test_a_route_that_starts_to_refuse_everyone_is_soon_paused_for_all(gateway):
     app = gateway()
     CLAUDE.post(app)
@@ -223,7 +221,6 @@ def test_a_route_that_starts_to_refuse_everyone_is_soon_paused_for_all(gateway):
     assert sum(len(outcome.calls) == 2 for outcome in outcomes) < 40
 
 
-@pytest.mark.xfail(reason="every edit is paused")
 def test_a_422_that_names_nothing_leaves_the_tool_order_alone(gateway):
     """No schema can object to an order, and to give it up changes the prefix of every conversation under way."""
     app = refusing(gateway, error("Unprocessable", 422), lambda call: b"prompt_cache_key" in call.body)

@@ -74,7 +74,6 @@ def test_models_that_forbid_extra_fields_end_up_with_no_markers(api, respell_str
 
 @both_routes
 @pytest.mark.parametrize("respell_strings", [True, False])
-@pytest.mark.xfail(reason="blames the provider")
 def test_markers_that_a_model_drops_in_silence_are_not_blamed_on_the_provider(api, respell_strings):
     typed = TypedGateway(api, "ignore", respell_strings=respell_strings)
     results = typed.converse(tools=())

@@ -238,9 +238,7 @@ def test_an_error_in_the_call_propagates(wsgi, ended):
     assert [span.attributes["error.type"] for span in ended()] == ["KeyError"]
 
 
-@pytest.mark.parametrize(
-    "status", ["200 OK", pytest.param("400 Bad Request", marks=pytest.mark.xfail(reason="the held answer is lost"))]
-)
+@pytest.mark.parametrize("status", ["200 OK", "400 Bad Request"])
 def test_an_error_midway_propagates_after_what_came_before_it(wsgi, ended, status):
     server, chunks, arrived = Server(), Chunks(b"a", KeyError("midway")), []
 

@@ -31,7 +31,7 @@ def key(gateway, path):
         ("gpt-5", "gpt-5"),
         ("gpt-5.5", "gpt-5.5"),
         ("o3", "o3"),
-        pytest.param("ft:gpt-4o-2024-08-06:acme::abc123", "gpt-4o", marks=pytest.mark.xfail(reason="keeps the date")),
+        ("ft:gpt-4o-2024-08-06:acme::abc123", "gpt-4o"),
     ],
 )
 def test_the_key_is_a_digest_and_the_model_family(key, path, model, family):
@@ -89,8 +89,8 @@ def test_no_key_is_added_beside_user(key, path):
     "history",
     [
         {"previous_response_id": "resp_1"},
-        pytest.param({"conversation": "conv_1"}, marks=pytest.mark.xfail(reason="taken for a session id")),
-        pytest.param({"conversation": {"id": "conv_1"}}, marks=pytest.mark.xfail(reason="taken for a session id")),
+        {"conversation": "conv_1"},
+        {"conversation": {"id": "conv_1"}},
     ],
 )
 def test_server_side_history_gets_a_key_only_under_a_session_id(forward, history):

@@ -147,16 +147,8 @@ def in_first_message(block):
         in_first_message(
             {"type": "tool_search_tool_result", "content": {"tool_references": [{"cache_control": MARKER}]}}
         ),
-        pytest.param(
-            in_first_message(
-                {"type": "tool_addition", "tool": {"definition": tool(MESSAGES, "a", cache_control=HOUR)}}
-            ),
-            marks=pytest.mark.xfail(reason="a marker on an inline tool definition is not seen"),
-        ),
-        pytest.param(
-            in_first_message({"type": "compaction", "tool_changes": [{"type": "tool_removal", "cache_control": HOUR}]}),
-            marks=pytest.mark.xfail(reason="a marker among a compaction's tool changes is not seen"),
-        ),
+        in_first_message({"type": "tool_addition", "tool": {"definition": tool(MESSAGES, "a", cache_control=HOUR)}}),
+        in_first_message({"type": "compaction", "tool_changes": [{"type": "tool_removal", "cache_control": HOUR}]}),
     ],
 )
 def test_any_marker_of_the_clients_means_that_none_is_added_moved_or_changed(forward, theirs, placement):

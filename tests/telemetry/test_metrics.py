@@ -1,6 +1,5 @@
 """What the metrics count, and how many series they can grow to."""
 
-import pytest
 
 from tests.support.conversations import CLAUDE, GPT4_CHAT, SESSION, TOOLS, chat_usage, claude_usage, document
 from tests.support.harness import Answer
@@ -26,7 +25,7 @@ def test_requests_edits_skips_and_time(gateway):
     assert by(app, "headroom.requests", "headroom.cache.miss_cause") == {"first_seen": 1, "drift": 1}
     assert by(app, "headroom.edits", "headroom.edit") == {"markers": 2, "respelled": 2, "tool_order": 1}
     assert by(app, "headroom.skips", "headroom.skip.reason") == {"header_off": 1, "invalid_json": 1}
-    (duration,) = app.points("headroom.duration")
+    (duration,) = app.points("headroom.overhead")
     assert duration.count == 4
     assert duration.sum > 0
 
@@ -53,7 +52,6 @@ def test_invented_model_names_make_few_series_and_leave_room_for_real_ones(gatew
     assert (app.total("headroom.requests"), app.total("headroom.requests", {MODEL: "gpt-4o"})) == (1001, 1)
 
 
-@pytest.mark.xfail(reason="they fill the priced names' room")
 def test_invented_names_that_a_priced_model_answers_leave_room_too(gateway):
     """A gateway that serves any name with its default model says which one answered."""
     app = gateway(lambda call: document({"model": "gpt-4o", "usage": chat_usage(10)}))

@@ -66,7 +66,7 @@ def test_the_model_that_answered_sets_the_price(gateway):
 
 @pytest.mark.parametrize(
     ("region", "cost"),
-    [("us", 3300 + 165), pytest.param("global", 3000 + 150, marks=pytest.mark.xfail(reason="priced as regional"))],
+    [("us", 3300 + 165), ("global", 3000 + 150)],
 )
 def test_bedrocks_price_follows_the_path_though_claude_answers_with_its_plain_name(gateway, region, cost):
     app = gateway(lambda call: document({"model": "claude-sonnet-4-5-20250929", "usage": claude_usage(1000)}))
@@ -80,7 +80,7 @@ def test_bedrocks_price_follows_the_path_though_claude_answers_with_its_plain_na
         ("anthropic/claude-sonnet-4.5", 3150),
         ("vertex_ai/claude-sonnet-4-5@20250929", 3150),
         ("azure/gpt-4o", 2600),
-        pytest.param(f"bedrock/{BEDROCK.model}", 3465, marks=pytest.mark.xfail(reason="gets no price")),
+        (f"bedrock/{BEDROCK.model}", 3465),
     ],
 )
 def test_names_as_litellm_and_openrouter_spell_them(gateway, model, cost):
@@ -88,7 +88,6 @@ def test_names_as_litellm_and_openrouter_spell_them(gateway, model, cost):
     assert micro(CLAUDE_CHAT.post(app, model=model).result.cost) == cost
 
 
-@pytest.mark.xfail(reason="priced as five minutes")
 def test_an_hours_write_is_priced_as_one_when_the_usage_has_no_split(gateway):
     """OpenRouter reports the total alone, and so can Bedrock."""
     app = gateway(lambda call: document({"usage": claude_usage(0, 0, 4000)}))
@@ -118,8 +117,8 @@ def test_a_miss_costs_what_was_paid_over_a_read(gateway, api, usages, lost):
     app = gateway(lambda call: document({"usage": next(answers)}))
     api.post(app, 1, headers=SESSION)
     outcome, cause = api.post(app, 2, tools=TOOLS[1:], headers=SESSION), {"headroom.cache.miss_cause": "drift"}
-    assert outcome.result.tokens_lost == app.total("headroom.tokens.lost", cause) == 4000
-    assert micro(outcome.attributes["headroom.cost.lost_usd"]) == micro(app.total("headroom.cost.lost", cause)) == lost
+    assert outcome.result.tokens_lost == app.total("headroom.lost.tokens", cause) == 4000
+    assert micro(outcome.attributes["headroom.cost.lost_usd"]) == micro(app.total("headroom.lost.cost", cause)) == lost
 
 
 def test_the_saving_agrees_with_the_emulated_providers_bill(gateway):

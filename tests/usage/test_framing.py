@@ -84,7 +84,6 @@ def test_every_split_of_a_body_compressed_or_not(gateway, data, headers):
         assert counts(ask(app, GPT4_CHAT, chunks, headers)) == EXPECTED, chunks
 
 
-@pytest.mark.xfail(reason="only the first gzip member is read")
 def test_a_stream_compressed_event_by_event(gateway):
     chunks = [gzip.compress(sse(event)) for event in STREAMS[CLAUDE]]
     assert counts(ask(gateway(), CLAUDE, chunks, {**SSE, "content-encoding": "gzip"})) == EXPECTED

@@ -24,6 +24,7 @@ class DriftWatch:
     status = "first_seen"
     drift: Drift | None = None
     previous: Branch | None = None
+    _previous_key = b""
 
     def __init__(self, chain: Chain, memory: Memory, caller: bytes, session: bytes | None, now: float) -> None:
         self.branch = branch_of(chain, now)
@@ -58,7 +59,7 @@ class DriftWatch:
             for branch in branches:
                 difference = first_difference(branch, self.branch, chain)
                 if difference is None:
-                    self.status, self.previous = "stable", branch
+                    self.status, self.previous, self._previous_key = "stable", branch, key
                     return
                 changed.append((difference, branch))
             # Many users open with the same words, and so crowd each other out. The prefix's own record remains.
@@ -74,9 +75,14 @@ class DriftWatch:
             difference, self.previous = max(changed, key=lambda pair: (pair[0].depth, pair[1].seen))
             self.status, self.drift = "drifted", difference.as_drift(self.branch.seen - self.previous.seen)
 
-    def commit(self, writes: Writes) -> None:
+    def commit(self, writes: Writes) -> bool:
+        """Return whether the conversation counts as busy. Only its latest record does."""
         if not self._key:
-            return
+            return False
+        busy = self.status != "first_seen" and (
+            self._memory.conversations.demote(self._previous_key or self._key)
+            or self._memory.may_promote(self._caller, self.branch.seen)
+        )
         branches = [self.branch]
         for branch in self._branches(self._key):
             superseded = branch.messages <= self.branch.messages and not first_difference(
@@ -85,7 +91,8 @@ class DriftWatch:
             if not superseded and len(branches) < MAX_BRANCHES:
                 branches.append(branch)
         conversation = writes.records[CONVERSATION + self._key] = Conversation(branches)
-        self._memory.conversations.put(self._key, conversation, self.status != "first_seen")
+        self._memory.conversations.put(self._key, conversation, busy)
+        return busy
 
 
 def branch_of(chain: Chain, now: float) -> Branch:

@@ -17,6 +17,7 @@ _TURNS = 8
 _NEW_BLOCKS = 4  # remembered at each end of what is new
 _BYTES_PER_TOKEN = 4
 _MOMENT = 2.0  # seconds
+_POPULAR = 8  # uses after which a prefix counts as busy, whoever sends it
 _FOREVER = 2**31
 _NEVER_SEEN = Link(0.0, uses=0)
 
@@ -112,7 +113,9 @@ class Reuse:
             return any(0 <= at - position < LOOKBACK for at in markers)
         return bool(markers) and self.chain.ends_message(position)
 
-    def commit(self, markers: dict[int, int], chooser: str, visits: dict[int, Visit]) -> list[tuple[int, Link]]:
+    def commit(
+        self, markers: dict[int, int], chooser: str, visits: dict[int, Visit], busy: bool
+    ) -> list[tuple[int, Link]]:
         """Record this request, and return the earlier uses that it followed. `markers` are lifetimes by position."""
         chain, now, links, table = self.chain, self.now, self.links, self._table
         read = self.live
@@ -143,7 +146,7 @@ class Reuse:
                 now, old.uses + 1, lifetime, cached, whose, old.tokens, old.exact, visits.get(at), at == chain.tail
             )
             self.written[at] = link
-            table.put(key, link, self.continues or at in links)
+            table.put(key, link, old.uses >= _POPULAR or (busy and not chain.head <= at <= self.seen))
             if old.visit and at in links:
                 followed.append((at, old))
         return followed

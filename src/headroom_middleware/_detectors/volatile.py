@@ -23,10 +23,12 @@ _DATE = (
 _SPACE = rb"(?: |\xe2\x80\xaf)?"  # browsers put a narrow no-break space before AM and PM
 _CLOCK = rb"(?:\d\d?:\d\d(?::\d\d)?(?:%b[ap]\.?m\b)?|\d\d?%b[ap]\.?m\b)" % (_SPACE, _SPACE)
 _WEEKDAY = rb"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
+# Every form is found from a digit, so prose is passed over quickly. A date before the clock is looked back for.
 _TIMESTAMP = (
-    rb"(?<!\d)\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:[.,]\d{1,9})?)?(?:Z|[+-]\d\d(?::?\d\d)?)?"
-    rb"|(?<!\d)\d{4}[01]\d[0-3]\dT\d{6}Z?"
-    rb"|\b%b(?:,? (?:at |- |@ )?)%b|\b%b(?: [a-z]{3,4})?,? (?:on )?%b%b\b" % (_DATE, _CLOCK, _CLOCK, _WEEKDAY, _DATE)
+    rb"(?<!\d)(?=\d[\d:\xe2 ap])(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:[.,]\d{1,9})?)?(?:Z|[+-]\d\d(?::?\d\d)?)?"
+    rb"|\d{4}[01]\d[0-3]\dT\d{6}Z?"
+    rb"|(?=%b)(?:(?<=\b(%b),? (?:at |- |@ )?)%b|\b%b(?: [a-z]{3,4})?,? (?:on )?%b%b\b))"
+    % (_CLOCK, _DATE, _CLOCK, _CLOCK, _WEEKDAY, _DATE)
 )
 
 _AS_DIGITS = bytes.maketrans(b"123456789APMp\xe2", b"000000000aama ")
@@ -64,7 +66,7 @@ def scan(text: bytes, path: str) -> list[Finding]:
     for kind, view, hints, pattern in _PATTERNS:
         if (has_digits or view == "hex") and any(hint in views[view] for hint in hints):
             for match in islice(pattern.finditer(text, concurrent=True), _MAX_CANDIDATES):
-                start = match.start()
+                start = match.start(match.lastindex or 0)
                 if kind != "epoch" or not _LABELLED_NUMBER.search(text[max(0, start - 24) : start]):
                     matches.append((start, match.end(), kind))
     findings: list[Finding] = []

@@ -50,8 +50,8 @@ class Ledger:
                 tally = account.counts.as_tally(now)
                 account.counts, account.settled, account.habit = Counts(), now, None
                 for family in visit.families:
-                    known = self._table.get(family)
-                    self._table.put(family, _add(known or Habits({}), visit.kind, tally), busy=known is not None)
+                    habits = _add(self._table.get(family) or Habits({}), visit.kind, tally)
+                    self._table.put(family, habits, busy=family == visit.families[0])  # the other is not established
                     _add(writes.increments.setdefault(HABITS + family, Habits({})), visit.kind, tally)
 
 

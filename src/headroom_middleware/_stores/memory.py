@@ -11,11 +11,14 @@ from .records import Conversation, Habits, Link, Record, Refusals
 Kind = TypeVar("Kind", Link, Conversation, Habits, Refusals)
 
 _MIB = 2**20
+_PROMOTIONS, _PROMOTION_PERIOD = 500, 600
 
 
 class Table(Generic[Kind]):
-    """Records are forgotten in the order written, from two tiers: a flood of conversations that never continue
-    evicts only its own kind. Without `weigh` the tiers are capped by count."""
+    """Two tiers, so that a flood evicts only its own kind. Each forgets first what was written first.
+
+    Without `weigh` they are capped by count.
+    """
 
     def __init__(self, new: int, busy: int, weigh: Callable[[Kind], int] | None = None) -> None:
         self._records: dict[bytes, Kind] = {}
@@ -27,11 +30,15 @@ class Table(Generic[Kind]):
 
     def put(self, key: bytes, record: Kind, busy: bool) -> None:
         self._records[key] = record
-        if busy or self._busy.get(key):
-            self._new.pop(key, None)
-            self._busy[key] = record
-        else:
+        into, other = (self._busy, self._new) if busy else (self._new, self._busy)
+        other.pop(key, None)
+        into[key] = record
+
+    def demote(self, key: bytes) -> bool:
+        """Return whether the record was in the busy tier."""
+        if record := self._busy.pop(key, None):
             self._new[key] = record
+        return record is not None
 
 
 class Memory:
@@ -42,6 +49,13 @@ class Memory:
         self.refusals = Table[Refusals](1024, 2048)
         self.conversations = Table[Conversation](14 * _MIB, 18 * _MIB, _conversation_bytes)
         self.habits = Table[Habits](2 * _MIB, 6 * _MIB, _habits_bytes)
+        self._promotions: LRU[tuple[bytes, float], int] = LRU(4096)
+
+    def may_promote(self, caller: bytes, now: float) -> bool:
+        """Whether one more of this caller's conversations may count as busy, so that no caller fills that tier."""
+        key = caller, now // _PROMOTION_PERIOD
+        count = self._promotions[key] = self._promotions.get(key, 0) + 1
+        return count <= _PROMOTIONS
 
     def refresh(self, fetched: dict[bytes, Record]) -> None:
         """Take in other workers' records, but not over a later one of ours that is still on its way to the store."""
@@ -50,7 +64,7 @@ class Memory:
         for key, theirs in fetched.items():
             table = tables[type(theirs)]
             ours = table.get(key[1:])
-            if ours is None or _written_at(theirs) >= _written_at(ours):
+            if theirs != ours and (ours is None or _written_at(theirs) >= _written_at(ours)):
                 table.put(key[1:], theirs, busy=False)
 
 

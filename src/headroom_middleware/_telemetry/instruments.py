@@ -22,9 +22,9 @@ class Instruments:
         counter = meter.create_counter
         self._requests = counter("headroom.requests", "{request}", "Requests, by cache outcome and miss cause")
         self._tokens = counter("headroom.tokens", "{token}", "Tokens, by kind; the kinds do not overlap")
-        self._tokens_lost = counter("headroom.tokens.lost", "{token}", "Tokens that could have been read from cache")
+        self._tokens_lost = counter("headroom.lost.tokens", "{token}", "Tokens that could have been read from cache")
         self._cost = counter("headroom.cost", "{USD}", "Cost at list prices")
-        self._cost_lost = counter("headroom.cost.lost", "{USD}", "What the lost tokens cost over reading them")
+        self._cost_lost = counter("headroom.lost.cost", "{USD}", "What the lost tokens cost over reading them")
         self._saving = meter.create_up_down_counter("headroom.saving", "{USD}", "Net saving against no caching")
         self._edits = counter("headroom.edits", "{request}", "Requests edited, by edit")
         self._skips = counter("headroom.skips", "{request}", "Requests passed on unchanged, by reason")
@@ -33,7 +33,7 @@ class Instruments:
         self._drift = counter("headroom.prefix_drift.detected", "{request}", "Requests whose prefix drifted")
         self._volatile = counter("headroom.volatile.detected", "{finding}", "Volatile values in system prompts")
         self._duration = meter.create_histogram(
-            "headroom.duration", "s", "Time spent in the middleware", explicit_bucket_boundaries_advisory=_SECONDS
+            "headroom.overhead", "s", "Time spent in the middleware", explicit_bucket_boundaries_advisory=_SECONDS
         )
         self._models: tuple[set[str], set[str]] = set(), set()
 

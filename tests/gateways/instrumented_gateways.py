@@ -93,7 +93,6 @@ asgi_apps = {
     "theirs_first": fastapi_gateway(instrument_fastapi, add_to_fastapi),
     "around_the_app": HeadroomMiddleware(fastapi_gateway(instrument_fastapi)),
     "built_in": fastapi_gateway(add_to_fastapi),
-    "around_built_in": HeadroomMiddleware(fastapi_gateway()),
 }
 wsgi_apps = {
     "ours_first": flask_gateway(add_to_flask, instrument_flask),

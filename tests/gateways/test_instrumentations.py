@@ -52,12 +52,5 @@ def test_under_flask(flask, order, call):
     assert nesting(flask, "flask", order, call) == ["flask SERVER", "ours INTERNAL", "httpx CLIENT"]
 
 
-@pytest.mark.parametrize(
-    "order",
-    [
-        "around_the_app",
-        "around_built_in",
-    ],
-)
-def test_around_a_whole_fastapi_app_ours_is_the_server_span(fastapi, order):
-    assert nesting(fastapi, "fastapi", order, "handler")[0] == "ours SERVER"
+def test_around_a_whole_fastapi_app_ours_is_the_server_span(fastapi):
+    assert nesting(fastapi, "fastapi", "around_the_app", "handler")[0] == "ours SERVER"

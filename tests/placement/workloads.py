@@ -99,7 +99,7 @@ def clock_in_system(rng):
 
 def one_shot(rng):
     """Each document is sent once, so any write is a loss."""
-    system, spacing = rng.choice([None, prose(rng, 60), prose(rng, 300)]), rng.uniform(5, 60)
+    system, spacing = rng.choice([None, prose(rng, 30), prose(rng, 100)]), rng.choice([2, 5, 15, 60])
     for index in range(300):
         yield START + index * spacing, request(system, [user(prose(rng, rng.randint(2000, 6000)))])
 

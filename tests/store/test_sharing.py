@@ -69,16 +69,17 @@ def test_what_instances_learn_at_once_adds_up(instance, redis_server):
     def learned():
         return sum(sum(numbers(value)) for value in stored(redis_server, "habits").values())
 
-    gateways = [instance(answer=lambda call: Answer()) for _ in range(4)]
+    # One request each, since an instance adds up a burst only when it has passed.
+    gateways = [instance(answer=lambda call: Answer()) for _ in range(18)]
     totals = []
-    for number in (1000, 1001):
-        post_and_land(redis_server, gateways[0], one_off(number), after=0, kind="habits")
+    for number in (16, 17):
+        post_and_land(redis_server, gateways[number], one_off(number + 100), after=0, kind="habits")
         totals.append(learned())
     each_adds = totals[1] - totals[0]
     assert each_adds > 100
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda at: [gateways[at].post(MESSAGES, one_off(at * 25 + n)) for n in range(25)], range(4)))
-    wait_until(lambda: learned() == pytest.approx(totals[1] + 100 * each_adds, abs=1))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: gateways[number].post(MESSAGES, one_off(number + 100)), range(16)))
+    wait_until(lambda: learned() == pytest.approx(totals[1] + 16 * each_adds, abs=1))
     assert not any(map(store_errors, gateways))
 
 

@@ -1,6 +1,5 @@
 """What the metrics count, and how many series they can grow to."""
 
-
 from tests.support.conversations import CLAUDE, GPT4_CHAT, SESSION, TOOLS, chat_usage, claude_usage, document
 from tests.support.harness import Answer
 

@@ -1,6 +1,5 @@
 """The only place where the commands reach past the middleware's public names."""
 
-import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -101,10 +100,7 @@ def price_of_a_miss(layout: Layout, tokens: int) -> float | None:
 
 
 def _settings() -> Settings:
-    logging.disable()  # the middleware logs a wrong setting as well as raising it, and once is enough
     try:
         return load_settings(OFFLINE)
     except ValueError as error:
         raise Trouble(str(error)) from None
-    finally:
-        logging.disable(logging.NOTSET)

@@ -25,8 +25,7 @@ _SIGPIPE = 13  # `signal` has no such name on Windows
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may hold what the terminal's encoding lacks
-    # The reports list the findings that the middleware would log as warnings.
-    logging.getLogger("headroom_middleware").setLevel(logging.ERROR)
+    logging.disable(logging.ERROR)  # the commands report whatever the middleware would log
     try:
         status = _run(_parser().parse_args(argv))
         sys.stdout.flush()
@@ -42,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:
         traceback.print_exc()
         return _TROUBLE  # Python's own 1 would mean that two requests differ
+    finally:
+        logging.disable(logging.NOTSET)
     return status
 
 

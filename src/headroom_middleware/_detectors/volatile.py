@@ -1,14 +1,16 @@
 """Find values in a system prompt that look as if they change from one request to the next."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from string import ascii_lowercase, ascii_uppercase
 
 import regex
 
 from .._result import Finding
 
 MAX_FINDINGS = 16  # for each request
-_MAX_CANDIDATES = 256  # for each block and kind
+_MAX_NUMBERS = 256  # for each block: most long numbers will turn out to be no time
 _EPOCH_RANGE = 366 * 86400
 
 _MONTH = (
@@ -23,30 +25,29 @@ _DATE = (
 _SPACE = rb"(?: |\xe2\x80\xaf)?"  # browsers put a narrow no-break space before AM and PM
 _CLOCK = rb"(?:\d\d?:\d\d(?::\d\d)?(?:%b[ap]\.?m\b)?|\d\d?%b[ap]\.?m\b)" % (_SPACE, _SPACE)
 _WEEKDAY = rb"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
-# Every form is found from a digit, so prose is passed over quickly. A date before the clock is looked back for.
-_TIMESTAMP = (
-    rb"(?<!\d)(?=\d[\d:\xe2 ap])(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:[.,]\d{1,9})?)?(?:Z|[+-]\d\d(?::?\d\d)?)?"
+# Every form is found from a digit. A date before the clock is looked back for.
+_TIMESTAMP = regex.compile(
+    rb"(?i)(?<!\d)(?=\d[\d:\xe2 ap])(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:[.,]\d{1,9})?)?(?:Z|[+-]\d\d(?::?\d\d)?)?"
     rb"|\d{4}[01]\d[0-3]\dT\d{6}Z?"
     rb"|(?=%b)(?:(?<=\b(%b),? (?:at |- |@ )?)%b|\b%b(?: [a-z]{3,4})?,? (?:on )?%b%b\b))"
     % (_CLOCK, _DATE, _CLOCK, _CLOCK, _WEEKDAY, _DATE)
 )
 
-_AS_DIGITS = bytes.maketrans(b"123456789APMp\xe2", b"000000000aama ")
+# Views of the text, in which a plain search finds the few places where a pattern can match. Every pattern is
+# anchored or bounded, so the scan is linear.
+_AS_DIGITS = bytes.maketrans(b"123456789" + ascii_uppercase.encode(), b"0" * 9 + ascii_lowercase.encode())
 _AS_HEX = bytes.maketrans(b"123456789abcdefABCDEF", b"0" * 21)
+_CLOCK_HINT = re.compile(rb"0(?::00|0t00|(?: |\xe2..)?[ap]\.?m)").search
+_DATE_HINTS = re.compile(rb"0/0|0\.0000|0000-0|0000t0|jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec").finditer
+_LONGEST_TIMESTAMP = 56
 
-# Each kind: which view of the text to look at first, what it must hold for a match to be possible, and the pattern.
-# Plain prose fails the cheap test, and every pattern is anchored or bounded, so the scan is linear.
-_KINDS = (
-    ("jwt", "hex", (b"0yJ",), rb"(?<![\w-])eyJ[\w-]{4,}+\.[\w-]{4,}+\.[\w-]*+"),
-    ("uuid", "hex", (b"0-0000-0000-0",), rb"(?i)(?<![0-9a-f])[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}(?![0-9a-f])"),
-    ("timestamp", "digits", (b"0:00", b"00T00", b"0 am", b"0am", b"0 a.m"), b"(?i)" + _TIMESTAMP),
-    ("build_hash", "hex", (b"0" * 32,), rb"(?i)(?:(?<![0-9a-z])|(?<=0x))[0-9a-f]{32,}+(?![0-9a-z])"),
-    ("epoch", "digits", (b"0" * 10,), rb"(?<![a-zA-Z0-9.,+#$-])\d{10}(?:\d{3}|\.\d{1,9})?(?![\w-]|[.,]\d)"),
-)
-_PATTERNS = [(kind, view, hints, regex.compile(pattern)) for kind, view, hints, pattern in _KINDS]
-_LABELLED_NUMBER = regex.compile(
-    rb"(?:(?i:(?<![a-z])(?:order|invoice|ticket|account|tracking|phone|tel|call|fax|id|no|number|ref))|Id|Number)"
-    rb"(?i: is| us| at| on)*[ .:#=\"']*\Z"
+_JWT = regex.compile(rb"(?<![\w-])eyJ[\w-]{4,}+\.[\w-]{4,}+\.[\w-]*+")
+_UUID = regex.compile(rb"(?i)(?<![0-9a-f])[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}(?![0-9a-f])")
+_BUILD_HASH = regex.compile(rb"(?i)(?:(?<![0-9a-z])|(?<=0x))[0-9a-f]{32,}+(?![0-9a-z])")
+_EPOCH = regex.compile(rb"(?<![a-zA-Z0-9.,+#$-])\d{10}(?:\d{3}|\.\d{1,9})?(?![\w-]|[.,]\d)")
+_LABELLED_NUMBER = regex.compile(  # matched backwards from the number
+    rb"(?r)(?:(?i:(?<![a-z])(?:order|invoice|ticket|account|tracking|phone|tel|call|fax|id|no|number|ref))|Id|Number)"
+    rb"(?i: is| us| at| on)*[ .:#=\"']*"
 )
 
 _RECOMMENDATIONS = {
@@ -60,15 +61,20 @@ _RECOMMENDATIONS = {
 
 def scan(text: bytes, path: str) -> list[Finding]:
     """Every candidate in UTF-8 text, in order. Whether a number is a time depends on the clock: see `current`."""
-    views = {"digits": text.translate(_AS_DIGITS), "hex": text.translate(_AS_HEX)}
-    has_digits = b"0" in views["digits"]
-    matches: list[tuple[int, int, str]] = []
-    for kind, view, hints, pattern in _PATTERNS:
-        if (has_digits or view == "hex") and any(hint in views[view] for hint in hints):
-            for match in islice(pattern.finditer(text, concurrent=True), _MAX_CANDIDATES):
-                start = match.start(match.lastindex or 0)
-                if kind != "epoch" or not _LABELLED_NUMBER.search(text[max(0, start - 24) : start]):
-                    matches.append((start, match.end(), kind))
+    digits, hexadecimal = text.translate(_AS_DIGITS), text.translate(_AS_HEX)
+    numbers = (found for found in _at_runs(_EPOCH, text, digits, 10) if not _is_labelled(text, found.start()))
+    kinds = (
+        ("jwt", _JWT.finditer(text) if b"eyJ" in text else (), MAX_FINDINGS),
+        ("uuid", _UUID.finditer(text) if b"0-0000-0000-0" in hexadecimal else (), MAX_FINDINGS),
+        ("timestamp", _timestamps(text, digits), MAX_FINDINGS),
+        ("build_hash", _at_runs(_BUILD_HASH, text, hexadecimal, 32), MAX_FINDINGS),
+        ("epoch", numbers, _MAX_NUMBERS),
+    )
+    matches = [
+        (found.start(found.lastindex or 0), found.end(), kind)
+        for kind, each, most in kinds
+        for found in islice(each, most)
+    ]
     findings: list[Finding] = []
     covered = line = 0
     for start, end, kind in sorted(matches, key=lambda match: (match[0], -match[1])):
@@ -79,6 +85,31 @@ def scan(text: bytes, path: str) -> list[Finding]:
             findings.append(Finding(kind, path, start, text[start:end].decode(), _RECOMMENDATIONS[kind], place))
             covered = end
     return findings
+
+
+def _at_runs(pattern: regex.Pattern[bytes], text: bytes, view: bytes, shortest: int) -> Iterator[regex.Match[bytes]]:
+    """The matches that start where the view has a run of zeros."""
+    if (first := view.find(b"0" * shortest)) >= 0:
+        for run in re.compile(b"0" * shortest + b"0*").finditer(view, first):
+            if found := pattern.match(text, run.start()):
+                yield found
+
+
+def _is_labelled(text: bytes, start: int) -> bool:
+    return bool(_LABELLED_NUMBER.match(text, max(0, start - 24), start))
+
+
+def _timestamps(text: bytes, digits: bytes) -> Iterator[regex.Match[bytes]]:
+    """Searches the stretches in which something like a date stands near something like a clock."""
+    start = end = 0
+    for date in _DATE_HINTS(digits) if _CLOCK_HINT(digits) else ():
+        near = max(0, date.start() - _LONGEST_TIMESTAMP), date.end() + _LONGEST_TIMESTAMP
+        if _CLOCK_HINT(digits, *near):
+            if near[0] > end:
+                yield from _TIMESTAMP.finditer(text, start, end)
+                start = near[0]
+            end = near[1]
+    yield from _TIMESTAMP.finditer(text, start, end)
 
 
 def current(candidates: Iterable[Finding], now: float) -> list[Finding]:

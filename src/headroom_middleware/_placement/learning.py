@@ -11,16 +11,14 @@ from .ledger import Ledger
 def learn(
     reuse: Reuse, cuts: list[Cut], followed: list[tuple[int, Link]], usage: Usage, ledger: Ledger, writes: Writes
 ) -> None:
-    now, read, touched = reuse.now, usage.read, []
-    for cut in cuts:
-        cut.account.counts.used += cut.visit.weight
-        touched.append((cut.visit, cut.account))
+    now, read = reuse.now, usage.read
+    uses = [(cut.visit, cut.account) for cut in cuts]
+    returns = [(link.visit, ledger.account(link.visit)) for _, link in followed if link.visit]
+    due = ledger.open(uses + returns, now, writes)
+    for visit, account in uses:
+        account.counts.used += visit.weight
 
-    for position, link in followed:
-        visit = link.visit
-        assert visit is not None
-        account = ledger.account(visit)
-        touched.append((visit, account))
+    for (position, link), (visit, account) in zip(followed, returns, strict=True):
         counts, weight = account.counts, visit.weight
         gap = age = max(0.0, now - link.seen)
         if reuse.turns_since > 1 and position >= reuse.chain.head:
@@ -45,4 +43,5 @@ def learn(
                 cut.account.counts.late += cut.visit.weight
             elif cut.position > reuse.seen:
                 cut.account.counts.soon += cut.visit.weight
-    ledger.settle(touched, now, writes)
+    for visit, account in due:
+        ledger.settle(visit, account, writes)

@@ -10,6 +10,7 @@ from .._stores.records import HABITS, Habits, Tally, Visit, Writes
 from .habits import Counts, Habit, estimate
 
 _INTERVAL = 2.0  # seconds
+_NOTHING = Counts()
 
 
 class Account(Struct, gc=False):
@@ -43,16 +44,24 @@ class Ledger:
             account.habit, account.estimated = estimate(tallies, now, visit.weight), now
         return account.habit
 
-    def settle(self, visits: list[tuple[Visit, Account]], now: float, writes: Writes) -> None:
-        """Add up the accounts that are due."""
+    def open(self, visits: list[tuple[Visit, Account]], now: float, writes: Writes) -> list[tuple[Visit, Account]]:
+        """Before counting: return the accounts that are due, having added up what their last interval left."""
+        due = []
         for visit, account in visits:
             if not -_INTERVAL < now - account.settled < _INTERVAL:
-                tally = account.counts.as_tally(now)
-                account.counts, account.settled, account.habit = Counts(), now, None
-                for family in visit.families:
-                    habits = _add(self._table.get(family) or Habits({}), visit.kind, tally)
-                    self._table.put(family, habits, busy=family == visit.families[0])  # the other is not established
-                    _add(writes.increments.setdefault(HABITS + family, Habits({})), visit.kind, tally)
+                self.settle(visit, account, writes)
+                account.settled = now
+                due.append((visit, account))
+        return due
+
+    def settle(self, visit: Visit, account: Account, writes: Writes) -> None:
+        if account.counts != _NOTHING:
+            tally = account.counts.as_tally(account.settled)
+            account.counts, account.habit = Counts(), None
+            for family in visit.families:
+                habits = _add(self._table.get(family) or Habits({}), visit.kind, tally)
+                self._table.put(family, habits, busy=family == visit.families[0])  # the other is not established
+                _add(writes.increments.setdefault(HABITS + family, Habits({})), visit.kind, tally)
 
 
 def _add(habits: Habits, kind: str, tally: Tally) -> Habits:

@@ -51,7 +51,7 @@ class Log:
         for found in unwarned:
             if not self._has_room("volatile", analysis.now, _VOLATILE_LINES):
                 break
-            message = "Volatile content for model %r: a %s at %s, byte %d. %s"
+            message = "Volatile content for model %r: %s at %s, byte %d. %s"
             _logger.warning(message, model, found.kind, found.path, found.byte_offset, found.recommendation)
         drift = report.result.drift
         if drift and self._has_room((model, drift.cause, drift.absorbed), analysis.now, _DRIFT_LINES):

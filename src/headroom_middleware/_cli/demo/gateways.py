@@ -28,7 +28,8 @@ def fastapi_gateway(upstream_url: str, settings: Settings, results: list[Result]
         async with upstream:
             yield
 
-    app = fastapi.FastAPI(lifespan=lifespan)
+    exported = settings is not None and "tracer_provider" not in settings
+    app = fastapi.FastAPI(lifespan=lifespan, telemetry={"tracing": exported, "metrics": exported})
     if settings is not None:
         app.add_middleware(HeadroomMiddleware, **settings)
 

@@ -5,7 +5,8 @@ import json
 import zlib
 from collections import defaultdict
 from hashlib import sha256
-from itertools import cycle
+from itertools import cycle, groupby
+from operator import itemgetter
 
 import orjson
 
@@ -17,16 +18,21 @@ WRITE_PRICES = {300: 1.25, 3600: 2.0}
 
 
 def bill(requests, *, workers=1, virtual_keys=0, **settings):
-    """Workers take the requests in turn. With `virtual_keys`, that many callers share one upstream account."""
+    """Workers take the requests in turn. With `virtual_keys`, that many callers share one upstream account.
+
+    Requests with the same time are all accepted before any is answered.
+    """
     now = requests[0][0]
-    upstream = ProviderApp(clock=lambda: now, record=False)
+    upstream = ProviderApp(clock=lambda: now, record=False, before_answer=lambda *_: asyncio.sleep(0))
     apps = cycle([HeadroomMiddleware(upstream, clock=lambda: now, **settings) for _ in range(workers)])
+
+    def key(body):
+        return b"sk-virtual-%d" % (virtual_keys and zlib.crc32(orjson.dumps(body["messages"][0])) % virtual_keys)
 
     async def send_all():
         nonlocal now
-        for now, body in requests:  # noqa: B007
-            caller = virtual_keys and zlib.crc32(orjson.dumps(body["messages"][0])) % virtual_keys
-            await post(next(apps), orjson.dumps(body), b"sk-virtual-%d" % caller)
+        for now, together in groupby(requests, itemgetter(0)):  # noqa: B007
+            await asyncio.gather(*(post(next(apps), orjson.dumps(body), key(body)) for _, body in together))
             await asyncio.sleep(0.002 if "store" in settings else 0)  # real turns are seconds apart
 
     asyncio.run(send_all())

@@ -174,6 +174,34 @@ def two_applications(rng):
     yield from documents(random.Random(1), system, 150, lambda: 1, 20)
 
 
+def replaced_last_block(rng):
+    """Each request ends in a reminder that the next one leaves out."""
+    system = prose(rng, 2000)
+    for now, (*earlier, last) in chats(rng, 30, (5, 14), (10, 90), 60):
+        yield now, request(system, [*earlier, user([text(last["content"]), text(prose(rng, 800))])])
+
+
+def sudden_one_shot(rng):
+    """All within five minutes, so that most are sent before the first entry has lapsed unread."""
+    for index in range(300):
+        yield START + index, request(None, [user(prose(rng, rng.randint(2000, 6000)))])
+
+
+def sudden_slow_chat(rng):
+    """Half of the chats start before the first has come back."""
+    system = prose(rng, 1500)
+    for now, messages in chats(rng, 40, (5, 14), (360, 1800), 60):
+        yield now, request(system, messages)
+
+
+def parallel_cold(rng):
+    """Four questions on a new document leave at once, and sometimes more follow."""
+    for index in range(50):
+        document, start = text(prose(rng, 5000)), START + index * 60
+        for delay in (0, 0, 0, 0, *range(20, 20 * rng.randint(1, 5), 20)):
+            yield start + delay + index / 100, request("Answer briefly.", [user([document, text(prose(rng, 30))])])
+
+
 def random_reuse(rng):
     """A coin decides whether a document comes back."""
     chance = rng.uniform(0.05, 0.6)
@@ -202,8 +230,9 @@ PLAIN = [
     slow_chat,
     sliding_window,
 ]
-AWKWARD = [habit_change, quick_then_slow, branching, wide_turns, two_applications]
-RANDOM = [random_reuse, random_pauses]
+AWKWARD = [habit_change, quick_then_slow, branching, wide_turns, two_applications, replaced_last_block]
+SUDDEN = [sudden_one_shot, sudden_slow_chat]
+OUT_OF_REACH = [parallel_cold, random_reuse, random_pauses]  # of any policy that does not know the future
 
 
 def mixed(rng):

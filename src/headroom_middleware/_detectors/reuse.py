@@ -18,40 +18,25 @@ _NEW_BLOCKS = 4  # remembered at each end of what is new
 _BYTES_PER_TOKEN = 4
 _MOMENT = 2.0  # seconds
 _POPULAR = 8  # uses after which a prefix counts as busy, whoever sends it
+_FORKS_RECALLED = 6 * 3600
 _FOREVER = 2**31
 _NEVER_SEEN = Link(0.0, uses=0)
 
 
 class Reuse:
-    __slots__ = (
-        "_table",
-        "chain",
-        "continues",
-        "first",
-        "links",
-        "live",
-        "now",
-        "seen",
-        "sought",
-        "turns_since",
-        "written",
-    )
+    seen = -1  # the deepest position sent before
+    live = -1  # the deepest at which the provider should hold an entry
+    turns_since = 0  # answers that the model gave after `seen`
+    continues = False  # whether this is a later turn of a conversation that we have seen
+    open_ends = 2  # of such a turn: at how many of its last blocks the next request may part from it
+    first = 0  # the first position that is worth recording
+    _forks = False
 
     def __init__(self, chain: Chain, table: Table[Link], now: float) -> None:
         self.chain, self._table, self.now = chain, table, now
         self.sought = dict(chain.head_ends)  # the links looked up, by position
         self.links: dict[int, Link] = {}  # those found, as they were before this request
         self.written: dict[int, Link] = {}
-        self.seen = -1  # the deepest position sent before
-        self.live = -1  # the deepest at which the provider should hold an entry
-        self.turns_since = 0  # answers that the model gave after `seen`
-        self.continues = False  # whether this is a later turn of a conversation that we have seen
-        self.first = 0  # the first position that is worth recording
-
-    @property
-    def open_ends(self) -> int:
-        """How many of a later turn's last blocks the next may part at. Some clients replace their last block."""
-        return 1 if self.links[self.seen].whole else 2
 
     def keys(self) -> list[bytes]:
         positions = concatenate(self.chain.head_ends, self._last_positions(), self._earlier_positions())
@@ -79,16 +64,17 @@ class Reuse:
             self._recall_history(self._earlier_positions(), lapsed)
         self.turns_since = chain.turns_after(self.seen, _TURNS)
         self.continues = self.seen >= chain.head and self.turns_since > 0
-        # A busy application's head was recorded a moment ago, and this request has nothing to add to that.
-        head = self.links.get(chain.head - 1)
-        if (
-            self.continues
-            and self.live >= chain.head
-            and head
-            and head.lifetime
-            and abs(self.now - head.seen) < _MOMENT
-        ):
-            self.first = chain.head
+        if self.continues:
+            self._size_up_turn(self.links[self.seen], self.links.get(chain.head - 1))
+
+    def _size_up_turn(self, last: Link, head: Link | None) -> None:
+        """An application whose conversations only ever grow needs less of each turn remembered."""
+        self._forks = not last.whole or last.uses > 1
+        if head and not self._forks:
+            if not head.forked or self.now - head.forked > _FORKS_RECALLED:
+                self.open_ends = 1
+            if self.live >= self.chain.head and head.lifetime and -_MOMENT < self.now - head.seen < _MOMENT:
+                self.first = self.chain.head  # it was recorded a moment ago, and this request has nothing to add
 
     def _recall_history(self, positions: Sequence[int], lapsed: bool) -> bool:
         """Look as far back as the block before a live entry. Return whether there is further to go."""
@@ -141,10 +127,12 @@ class Reuse:
                 cached = now
             elif ttl := markers.get(at, unmarked):
                 lifetime, cached = min(ttl, longest), now
-            whose = "" if lifetime else chooser
             link = Link(
-                now, old.uses + 1, lifetime, cached, whose, old.tokens, old.exact, visits.get(at), at == chain.tail
+                now, old.uses + 1, lifetime, cached, "", old.tokens, old.exact, visits.get(at), at == chain.tail
             )
+            link.forked = now if self._forks and at < chain.head else old.forked
+            if not lifetime:
+                link.unmarked_by = chooser
             self.written[at] = link
             table.put(key, link, old.uses >= _POPULAR or (busy and not chain.head <= at <= self.seen))
             if old.visit and at in links:

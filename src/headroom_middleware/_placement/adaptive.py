@@ -11,6 +11,7 @@ from .fixed import fixed_wishes
 from .marker import Sites, Wish
 
 _WORTH_A_SLOT = 0.1  # how much likelier a prefix must be to come back than the longer one after it
+_WORTH_A_TRY = 0.25  # a write pays from about this chance of a read
 _WORTH_A_BREAKPOINT = 0.3
 _MAX_BREAKPOINTS = 3  # the implicit one takes the fourth write
 _SHORT_WRITE, _LONG_WRITE = WRITE_PRICES[SHORT_TTL], WRITE_PRICES[LONG_TTL]
@@ -26,6 +27,8 @@ def place_adaptive(
     chain, live = reuse.chain, reuse.live
     if live >= chain.head and reuse.links[live].lifetime < LONG_TTL:
         long_allowed = False  # an hour's entry would lapse with the history under it
+    if cuts and (habit := cuts[-1].habit) and habit.kept < _WORTH_A_TRY:
+        return {}, -1  # the provider keeps losing entries, so even a marker meant to read one would write it anew
     long, short = _cheapest_writes(reuse, cuts, long_allowed)
 
     # The end of each lifetime's run needs a marker, and so does the entry that is there to be read.

@@ -25,6 +25,7 @@ class Habit(Struct, gc=False):
 
     short: float
     long: float
+    kept: float  # the part of those chances that is up to the provider: that it still has the entry
 
 
 class Counts(Struct, gc=False):
@@ -46,7 +47,7 @@ class Counts(Struct, gc=False):
 
 def estimate(tallies: list[Tally], now: float, weight: int) -> Habit:
     """Each tally starts from the answer of the one before. `weight`, that of the prefix at hand, scales the prior."""
-    soon, late, kept = 0.9, 0.15, 1.0
+    soon, late, kept = 0.9, 0.25, 1.0
     strength, waiting_scale = _PRIOR_USES * max(weight, 1), TALLY_SCALES[_WAITING]
     for tally in tallies:
         sums = tally.as_of(now)
@@ -55,7 +56,8 @@ def estimate(tallies: list[Tally], now: float, weight: int) -> Habit:
             not_soon, came_soon, came_late = sums[_NOT_SOON + view], sums[_SOON + view], sums[_LATE + view]
             overdue = max(0.0, not_soon - too_young)
             soon = (came_soon + strength * soon) / (came_soon + overdue + strength)
-            long_overdue = (not_soon - sums[_WAITING]) * scale / (scale - waiting_scale)
-            late = (came_late + strength * late) / (max(came_late, long_overdue) + strength)
+            if scale > waiting_scale:  # the fastest view forgets a use before its hour is up
+                long_overdue = (not_soon - sums[_WAITING]) * scale / (scale - waiting_scale)
+                late = (came_late + strength * late) / (max(came_late, long_overdue) + strength)
         kept = (sums[_KEPT] + strength * kept) / (sums[_KEPT] + sums[_LOST] + strength)
-    return Habit(kept * soon, kept * (soon + (1 - soon) * late))
+    return Habit(kept * soon, kept * (soon + (1 - soon) * late), kept)

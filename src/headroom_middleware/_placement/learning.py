@@ -25,11 +25,13 @@ def learn(
             gap /= reuse.turns_since  # turns that other workers served in between kept the entry alive
         if read is not None and link.lifetime:
             expected = position <= reuse.live
-            if read >= (link.tokens or reuse.tokens(position, usage)[0]) * (0.9 if link.exact else 0.5):
+            tokens = link.tokens or reuse.tokens(position, usage)[0]
+            if read >= tokens * (0.9 if link.exact else 0.5):
                 gap = min(gap, link.lifetime)
                 counts.kept += weight * expected
             elif expected and usage.write:
-                counts.lost += weight
+                counts.kept += weight * read / tokens
+                counts.lost += weight * (1 - read / tokens)
         if gap <= SHORT_TTL:
             counts.soon += weight
             counts.undone += weight

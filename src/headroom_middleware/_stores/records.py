@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 LINK, CONVERSATION, HABITS, REFUSALS = b"l", b"c", b"h", b"r"
 
 # A tally is a row of sums, each fading with its own time constant in seconds. _placement/habits.py reads them.
-TALLY_SCALES = (30, 60, 1200, 400, 3000, 15000, 400, 3000, 15000, 400, 3000, 15000, 1200, 1200)
+TALLY_SCALES = (30, 60, 2400, 400, 3000, 15000, 400, 3000, 15000, 400, 3000, 15000, 1200, 1200)
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -34,6 +34,7 @@ class Link(Struct, gc=False, omit_defaults=True):
     exact: bool = False  # the provider counted these tokens; otherwise they are its count shared out by size
     visit: Visit | None = None
     whole: bool = False  # the last request to send it ended here
+    forked: float = 0.0  # on a head: when a conversation under it last went on from elsewhere than its end
 
     def is_live(self, now: float) -> bool:
         return self.lifetime > 0 and now - self.cached <= self.lifetime

@@ -1,0 +1,93 @@
+"""What adaptive placement does to single requests, and what it learns from."""
+
+import random
+
+import pytest
+
+from tests.placement import workloads
+from tests.placement.workloads import prose, request, tool_turn, toolbox, user
+from tests.support.harness import MESSAGES, Answer
+
+SYSTEM = prose(random.Random(0), 2000)
+
+
+def play(front, requests):
+    outcomes = []
+    for front.now, body in requests:
+        outcomes.append(front.post(MESSAGES, body))
+    return outcomes
+
+
+def once_each(front, count=30):
+    rng = random.Random(1)
+    return [front.post(MESSAGES, request(None, [user(prose(rng, 2000))]), after=20) for _ in range(count)]
+
+
+def test_a_cold_request_gets_the_fixed_four_and_no_ttl(gateway):
+    rng = random.Random(0)
+    body = request(SYSTEM, [user("Begin"), *tool_turn(rng, 50), *tool_turn(rng, 50)], toolbox(rng, 3))
+    adaptive, fixed = gateway().post(MESSAGES, body), gateway(placement="fixed").post(MESSAGES, body)
+    assert adaptive.forwarded == fixed.forwarded
+    assert adaptive.forwarded.count(b'"cache_control":{"type":"ephemeral"}') == 4
+    assert len(adaptive.attributes["headroom.markers.reasons"]) == 4
+
+
+def test_what_never_comes_back_stops_being_marked_and_the_span_says_why(gateway):
+    first, *_, last = once_each(gateway())
+    assert first.attributes["headroom.markers.reasons"] == ("90% likely to come back within 5m",)
+    assert last.forwarded == last.sent
+    assert last.attributes["headroom.markers.declined"] == ("messages[0]: 0% likely to come back within 5m",)
+
+
+def test_never_marking_is_unlearned_from_prefixes_that_come_back_unmarked(gateway):
+    front, rng = gateway(), random.Random(2)
+    once_each(front)
+    for _ in range(10):
+        body = request(None, [user(prose(rng, 2000))])
+        first, *_, last = (front.post(MESSAGES, body, after=20) for _ in range(4))
+    assert "markers" in first.result.edits
+    assert last.result.outcome == "hit"
+
+
+@pytest.mark.parametrize(("max_ttl", "buys_an_hour"), [("1h", True), ("5m", False)])
+def test_slow_chats_get_the_hour_unless_it_is_forbidden(gateway, max_ttl, buys_an_hour):
+    outcomes = play(gateway(max_ttl=max_ttl), workloads.traffic(workloads.slow_chat, 0)[:40])
+    assert {outcome.status for outcome in outcomes} == {200}
+    assert any(b'"ttl":"1h"' in outcome.forwarded for outcome in outcomes) == buys_an_hour
+
+
+def test_a_turn_longer_than_the_lookback_still_reads_the_entry_before_it(gateway):
+    rng = random.Random(0)
+    earlier = [user("Begin"), *tool_turn(rng, 500)]
+    causes = {}
+    for placement in ("adaptive", "fixed"):
+        front = gateway(placement=placement, stable_history=0)
+        front.post(MESSAGES, request(SYSTEM, earlier))
+        causes[placement] = front.post(MESSAGES, request(SYSTEM, earlier + tool_turn(rng, 500, 15)), after=5).result
+    assert (causes["adaptive"].outcome, causes["fixed"].miss_cause) == ("hit", "not_marked")
+
+
+def test_responses_without_usage_do_not_pass_for_lost_entries(gateway):
+    outcomes = play(gateway(lambda call: Answer()), workloads.traffic(workloads.agent_loop, 0)[:60])
+    for outcome in outcomes[-20:]:
+        assert "cache_control" in outcome.json["messages"][-1]["content"][-1] or len(outcome.json["messages"]) == 1
+
+
+def test_a_provider_that_keeps_nothing_is_no_longer_paid_to_write(gateway):
+    front, rng = gateway(), random.Random(0)
+    messages, outcomes = [user(prose(rng, 2000))], []
+    for _ in range(40):
+        front.upstream.provider.evict()
+        outcomes.append(front.post(MESSAGES, request(None, messages), after=10))
+        messages = messages + tool_turn(rng, 300)
+    assert outcomes[1].result.cache_write_tokens > 2000
+    assert sum(outcome.result.cache_write_tokens == 0 for outcome in outcomes[20:]) > 10
+
+
+def test_a_burst_is_learned_from_in_full(gateway):
+    """Counts are added up at intervals, and none may be dropped in between."""
+    front, rng = gateway(), random.Random(0)
+    for _ in range(60):
+        front.post(MESSAGES, request(None, [user(prose(rng, 2000))]), after=0.01)
+    later = front.post(MESSAGES, request(None, [user(prose(rng, 2000))]), after=120)
+    assert later.attributes["headroom.markers.declined"] == ("messages[0]: 0% likely to come back within 5m",)

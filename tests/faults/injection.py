@@ -27,6 +27,8 @@ NOT_STAGES = (
     "_telemetry/spans.py:RequestSpan.detach",
     "_telemetry/spans.py:server_span_may_follow",
     "_telemetry/spans.py:restored_context",
+    # Called by the event loop, outside any request.
+    "_stores/redis.py:_LoopReader._settle",
     # Not the library.
     "_cli/",
 )

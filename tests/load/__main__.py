@@ -1,0 +1,45 @@
+"""Drive the example gateways with bounded load and faults, on loopback, and flood the middleware's memory."""
+
+import argparse
+import os
+import sys
+
+from tests.load.checks import Checks
+from tests.load.floods import floods
+from tests.load.gateways import SERVERS, faults, steady
+from tests.support.redis import HOW_TO_ENABLE, VARIABLE
+
+PARTS = ("steady", "faults", "floods")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        "python -m tests.load", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to run")
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS), help="where to run it")
+    parser.add_argument("--requests", type=int, default=50_000, help="for each server, in the steady part")
+    parser.add_argument("--faulty-requests", type=int, default=5000, help="for each server, in the faults part")
+    parser.add_argument("--streams", type=int, default=200, help="requests at once")
+    parser.add_argument("--conversations", type=int, default=200_000, help="in the first flood")
+    parser.add_argument("--toolboxes", type=int, default=10_000, help="in the second flood")
+    parser.add_argument("--timeout", type=float, default=1200, help="seconds, for each part on each server")
+    options = parser.parse_args()
+    if options.requests < 2 * options.streams:
+        parser.error("--requests must be at least twice --streams")
+    if {"steady", "faults"} & set(options.parts) and not os.environ.get(VARIABLE):
+        parser.error(HOW_TO_ENABLE)
+
+    checks = Checks()
+    for part in (steady, faults):
+        if part.__name__ in options.parts:
+            for server in options.servers:
+                part(server, options, checks)
+    if "floods" in options.parts:
+        floods(options, checks)
+    print(f"\n{checks.failed} checks failed" if checks.failed else "\nEvery check passed")
+    return 1 if checks.failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

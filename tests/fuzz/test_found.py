@@ -13,13 +13,8 @@ TOOL, CONTENT = b'{"name":"a","input_schema":{"minimum":0}}', b'"content":"Hi"'
 @pytest.mark.parametrize(
     ("tool", "content"),
     [
-        pytest.param(b"{}", CONTENT, id="empty tool", marks=pytest.mark.xfail(reason="a comma before the marker")),
-        pytest.param(
-            TOOL,
-            b'"content":"One","content":"Two"',
-            id="repeated key in a marked message",
-            marks=pytest.mark.xfail(reason="counted as an error of ours"),
-        ),
+        pytest.param(b"{}", CONTENT, id="empty tool"),
+        pytest.param(TOOL, b'"content":"One","content":"Two"', id="repeated key in a marked message"),
         pytest.param(
             TOOL.replace(b"0", b"-0"),
             CONTENT,

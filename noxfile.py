@@ -8,6 +8,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = ".[demo,redis]"
+PYTEST = ("pytest", "--numprocesses", "auto", "--maxprocesses", "4")
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -37,4 +38,69 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests."""
     install_for_tests(session)
-    session.run("pytest", "-n", "auto", "--maxprocesses", "4", *session.posargs)
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """Run the tests with every dependency at its declared lower bound."""
+    extras = PROJECT["project"]["optional-dependencies"].values()
+    declared = [*PROJECT["project"]["dependencies"], *(requirement for extra in extras for requirement in extra)]
+    install_for_tests(session, *(requirement.replace(">=", "==") for requirement in declared if ">=" in requirement))
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def packaging(session: nox.Session) -> None:
+    """Install the wheel, the sdist and a git URL, and run the demo from outside the checkout."""
+    session.install("build")
+    session.run("python", "-m", "tests.packaging")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Measure speed and memory. Words after `--` choose the figures."""
+    session.install("-e", EVERYTHING)
+    session.run("python", "-m", "tests.benchmarks.speed", *session.posargs)
+
+
+@nox.session
+def bench_litellm(session: nox.Session) -> None:
+    """Time LiteLLM's marker hook and the middleware in one run."""
+    session.install("-e", ".", "litellm")
+    session.run("python", "-m", "tests.benchmarks.litellm_hook", env={"LITELLM_LOCAL_MODEL_COST_MAP": "true"})
+
+
+@nox.session
+def placement(session: nox.Session) -> None:
+    """Print the modelled bill of each workload."""
+    install_for_tests(session)
+    session.run("python", "-m", "tests.benchmarks.placement")
+
+
+@nox.session
+def load(session: nox.Session) -> None:
+    """Put the example gateways under load and faults."""
+    install_for_tests(session)
+    session.run("python", "-m", "tests.load", *session.posargs)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Fuzz the request splice and the response readers."""
+    install_for_tests(session, "atheris")
+    session.run("python", "-m", "tests.fuzz", *session.posargs)
+
+
+@nox.session
+def litellm(session: nox.Session) -> None:
+    """Test the middleware inside a real LiteLLM proxy."""
+    session.install("-e", ".[demo]", "litellm[proxy]", "anthropic", "hypothesis", "pytest")
+    session.run("pytest", "tests/optional/test_litellm.py", *session.posargs)
+
+
+@nox.session
+def llama(session: nox.Session) -> None:
+    """Measure a real prefix cache: `nox -s llama -- MODEL.gguf`, with llama-server on PATH."""
+    session.install("-e", ".[demo]")
+    session.run("python", "-m", "tests.benchmarks.llama", *session.posargs)

@@ -48,8 +48,8 @@ async def quiet_gateway(wrap):
     return await against_orjson(wrap(provider, clock=lambda: next(ticks)), loops(14))
 
 
-async def unseen(turns, wrap):
-    bodies = [conversation(seed, turns=turns, count=1, application=seed)[0] for seed in range(40)]
+async def unseen(turns, wrap, *, new_head=True):
+    bodies = [conversation(seed, turns=turns, count=1, application=seed * new_head)[0] for seed in range(40)]
     return await against_orjson(wrap(provider), bodies)
 
 
@@ -151,6 +151,7 @@ FIGURES = [
     ("Next turn, 100 KB / orjson round trip", 1.0, partial(next_turn, 14)),
     ("Next turn, 1 MB / orjson round trip", 0.6, partial(next_turn, 250)),
     ("Next turn, 100 KB, requests seconds apart / orjson round trip", None, quiet_gateway),
+    ("New history, known tools and system, 100 KB / orjson round trip", None, partial(unseen, 18, new_head=False)),
     ("Never seen, 100 KB / orjson round trip", 3, partial(unseen, 18)),
     ("Never seen, 1 MB / orjson round trip", 3, partial(unseen, 250)),
     ("2 KB request / a bare FastAPI endpoint", 1, small_request),

@@ -1,0 +1,47 @@
+"""Install the project each way that a user can, and run its command from outside the checkout."""
+
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def check(source, folder):
+    venv.create(folder, with_pip=True)
+
+    def run(program, *arguments):
+        return subprocess.run([folder / "bin" / program, *arguments], cwd=folder, capture_output=True, text=True)
+
+    def install(extra):
+        done = run("pip", "install", f"headroom-middleware{extra} @ {source}")
+        assert done.returncode == 0, done.stderr
+
+    install("")
+    assert list(folder.glob("lib/*/site-packages/headroom_middleware/py.typed"))
+    for extra, command in (("demo", ["demo"]), ("cli", ["replay", "-"]), ("cli", ["explain", "a", "b"])):
+        done = run("headroom-middleware", *command)
+        assert (done.returncode, f"'{extra}' extra" in done.stderr) == (2, True), done.stderr
+    install("[demo]")
+    done = run("headroom-middleware", "demo")
+    assert (done.returncode, "modelled" in done.stdout.lower()) == (0, True), done.stderr
+
+
+def main():
+    with tempfile.TemporaryDirectory() as temporary:
+        dist = Path(temporary, "dist")
+        subprocess.run([sys.executable, "-m", "build", "--outdir", dist, ROOT], check=True, stdout=subprocess.DEVNULL)
+        sources = {
+            "wheel": next(dist.glob("*.whl")).as_uri(),
+            "sdist": next(dist.glob("*.tar.gz")).as_uri(),
+            "git": f"git+{ROOT.as_uri()}",  # the last commit
+        }
+        for name, source in sources.items():
+            check(source, Path(temporary, name))
+            print(f"{name}: names the missing extra, and with it runs the demo")
+
+
+if __name__ == "__main__":
+    main()

@@ -32,7 +32,8 @@ class Memo(Generic[Value]):
             self._room += self._weights.get(key, 0) - weight
             self._entries[key], self._weights[key] = value, weight
             while self._room < 0:
-                oldest, held = self._entries.popitem()
+                oldest, held = self._entries.peek_last_item()  # type: ignore[misc]
+                del self._entries[oldest]  # `popitem` never frees what it returns
                 self._room += self._weights.pop(oldest)
                 self._evicted(oldest, held)
 

@@ -27,9 +27,11 @@ def test_links_are_read(upgraded):
 
 
 def test_habits_are_read(upgraded, instance):
-    later, fresh = (each.post(MESSAGES, conversation(1, opening="New"), after=200) for each in (upgraded, instance(store=None)))
-    assert fresh.attributes["headroom.markers.reasons"][-1].startswith("90% likely")
-    assert int(later.attributes["headroom.markers.reasons"][-1].partition("%")[0]) < 60
+    later, fresh = (
+        each.post(MESSAGES, conversation(1, opening="New"), after=200) for each in (upgraded, instance(store=None))
+    )
+    assert fresh.attributes["headroom.markers.paths"] == ("system", "messages[0]")
+    assert later.attributes["headroom.markers.paths"] == ("system",)  # neither stored opening has come back
 
 
 def test_refusals_are_read(upgraded):

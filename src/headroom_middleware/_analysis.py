@@ -9,6 +9,7 @@ from ._apis.base import Api
 from ._detectors import volatile
 from ._detectors.diagnosis import Diagnosis, diagnose
 from ._detectors.drift import DriftWatch
+from ._detectors.recording import correct, record
 from ._detectors.reuse import Reuse
 from ._detectors.steadiness import Steadiness
 from ._placement.cuts import Cut, family_keys, find_cuts
@@ -24,7 +25,7 @@ from ._result import Finding
 from ._settings import Headers, Settings
 from ._stabilizers.refusals import Pauses
 from ._stores.memory import Memory
-from ._stores.records import Link, Record, Writes
+from ._stores.records import LINK, Link, Record, Writes
 
 
 class State:
@@ -149,7 +150,7 @@ class Analysis:
         plan, visits = self.plan, {cut.position: cut.visit for cut in self.cuts}
         with self._state.lock:
             busy = self.watch.commit(self.writes)
-            self._followed = self.reuse.commit(plan.write_points, plan.chooser, visits, busy)
+            self._followed = record(self.reuse, plan.write_points, plan.chooser, visits, busy)
             if plan.edits:
                 self._pauses.accepted(plan.edits, self.writes)
             return self._state.steadiness.commit(self._candidates) if self._candidates else []
@@ -165,7 +166,7 @@ class Analysis:
         with self._state.lock:
             if self._learns:
                 learn(self.reuse, self.cuts, self._followed, usage, self._state.ledger, self.writes)
-            self.reuse.correct(usage, plan.write_points, missed=diagnosis.cause == "provider")
+            correct(self.reuse, usage, plan.write_points, missed=diagnosis.cause == "provider")
             self.watch.branch.tokens = 0 if usage.several_passes else usage.input or 0
         return diagnosis
 
@@ -178,5 +179,5 @@ class Analysis:
         return min(write, max(0, self.reuse.tokens(long_end, usage)[0] - (usage.read or 0)))
 
     def for_the_store(self) -> Writes:
-        self.reuse.share(self.writes)
+        self.writes.records.update((LINK + self.chain.link(at), link) for at, link in self.reuse.written.items())
         return self.writes

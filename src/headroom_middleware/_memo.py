@@ -38,7 +38,7 @@ class Memo(Generic[Value]):
                 self._evicted(oldest, held)
 
     def pop(self, key: Hashable, default: None) -> Value | None:
-        if key not in self._weights:
+        if key not in self._weights:  # the usual case, which needs no lock
             return default
         with self._lock:
             self._room += self._weights.pop(key, 0)

@@ -39,7 +39,7 @@ _UNMARKED_ADVICE = {
     "observe": "This request was only observed: see headroom.skip.reason, or have the client set markers.",
     "client": "Have the client mark the end of the shared prefix, or send no markers and leave them to the middleware.",
     "middleware": "The middleware did not mark this prefix: see headroom.markers.reasons and the placement setting.",
-    "gateway": "No marker reached the provider: have the gateway pass cache_control on, as typed models may drop it.",
+    "gateway": "The provider acted on no marker: see that the gateway and its typed models pass cache_control on.",
     "lookback": "Add a marker within 20 blocks of the last cached one, as adaptive placement does.",
 }
 

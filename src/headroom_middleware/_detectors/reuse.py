@@ -6,7 +6,7 @@ from itertools import chain as concatenate
 from .._prompt.chain import Chain
 from .._response.usage import Usage
 from .._stores.memory import Table
-from .._stores.records import LINK, Link, Visit, Writes
+from .._stores.records import LINK, Link
 
 LOOKBACK = 20  # blocks that Claude searches behind a marker
 
@@ -14,13 +14,9 @@ LOOKBACK = 20  # blocks that Claude searches behind a marker
 _FIRST_BLOCKS = 12
 _LAST_BLOCKS = 24
 _TURNS = 8
-_NEW_BLOCKS = 4  # remembered at each end of what is new
 _BYTES_PER_TOKEN = 4
 _MOMENT = 2.0  # seconds
-_POPULAR = 8  # uses after which a prefix counts as busy, whoever sends it
 _FORKS_RECALLED = 6 * 3600
-_FOREVER = 2**31
-_NEVER_SEEN = Link(0.0, uses=0)
 
 
 class Reuse:
@@ -30,13 +26,13 @@ class Reuse:
     continues = False  # whether this is a later turn of a conversation that we have seen
     open_ends = 2  # of such a turn: at how many of its last blocks the next request may part from it
     first = 0  # the first position that is worth recording
-    _forks = False
+    forks = False  # whether it goes on from elsewhere than the end of its last request
 
     def __init__(self, chain: Chain, table: Table[Link], now: float) -> None:
-        self.chain, self._table, self.now = chain, table, now
+        self.chain, self.table, self.now = chain, table, now
         self.sought = dict(chain.head_ends)  # the links looked up, by position
         self.links: dict[int, Link] = {}  # those found, as they were before this request
-        self.written: dict[int, Link] = {}
+        self.written: dict[int, Link] = {}  # as this request leaves them
 
     def keys(self) -> list[bytes]:
         positions = concatenate(self.chain.head_ends, self._last_positions(), self._earlier_positions())
@@ -56,7 +52,7 @@ class Reuse:
         chain = self.chain
         lapsed = False  # an entry is of no use once one before it has lapsed
         for at, key in chain.head_ends.items():
-            if link := self._table.get(key):
+            if link := self.table.get(key):
                 self.links[at], self.seen = link, at
                 if link.lifetime and not (lapsed := lapsed or self.now - link.cached > link.lifetime):
                     self.live = at
@@ -69,8 +65,8 @@ class Reuse:
 
     def _size_up_turn(self, last: Link, head: Link | None) -> None:
         """An application whose conversations only ever grow needs less of each turn remembered."""
-        self._forks = not last.whole or last.uses > 1
-        if head and not self._forks:
+        self.forks = not last.whole or last.uses > 1
+        if head and not self.forks:
             if not head.forked or self.now - head.forked > _FORKS_RECALLED:
                 self.open_ends = 1
             if self.live >= self.chain.head and head.lifetime and -_MOMENT < self.now - head.seen < _MOMENT:
@@ -82,7 +78,7 @@ class Reuse:
             if at < self.live - 1:
                 return False
             key = self.sought[at] = self.chain.link(at)
-            if link := self._table.get(key):
+            if link := self.table.get(key):
                 self.links[at] = link
                 if at > self.seen:
                     self.seen = at
@@ -98,49 +94,6 @@ class Reuse:
         if style == "markers":
             return any(0 <= at - position < LOOKBACK for at in markers)
         return bool(markers) and self.chain.ends_message(position)
-
-    def commit(
-        self, markers: dict[int, int], chooser: str, visits: dict[int, Visit], busy: bool
-    ) -> list[tuple[int, Link]]:
-        """Record this request, and return the earlier uses that it followed. `markers` are lifetimes by position."""
-        chain, now, links, table = self.chain, self.now, self.links, self._table
-        read = self.live
-        if read >= 0 and not self.reaches(read, markers):
-            held = (at for at, link in links.items() if at < read and link.lifetime)
-            read = max((at for at in held if self.reaches(at, markers)), default=-1)
-        # An entry lasts no longer than the history that it was built on.
-        longest = links[read].lifetime if read >= chain.head else _FOREVER
-        unmarked = chain.rules.lifetime if chain.rules.style == "automatic" else 0
-        new = range(max(self.seen + 1, chain.head), len(chain.blocks))
-        remembered = new[-self.open_ends :] if self.continues else (*new[:_NEW_BLOCKS], *new[-_NEW_BLOCKS:])
-
-        followed = []
-        for at in {*chain.head_ends, *links, *remembered, *markers, *visits}:
-            if at < self.first:
-                continue
-            key = self.sought.get(at) or chain.link(at)
-            old = table.get(key) or _NEVER_SEEN  # read again: a parallel request may have come in since
-            lifetime, cached = old.lifetime, old.cached
-            if now - cached > lifetime:
-                lifetime = 0
-            if lifetime and at <= read:
-                cached = now
-            elif ttl := markers.get(at, unmarked):
-                lifetime, cached = min(ttl, longest), now
-            link = Link(
-                now, old.uses + 1, lifetime, cached, "", old.tokens, old.exact, visits.get(at), at == chain.tail
-            )
-            link.forked = now if self._forks and at < chain.head else old.forked
-            if not lifetime:
-                link.unmarked_by = chooser
-            self.written[at] = link
-            table.put(key, link, old.uses >= _POPULAR or (busy and not chain.head <= at <= self.seen))
-            if old.visit and at in links:
-                followed.append((at, old))
-        return followed
-
-    def share(self, writes: Writes) -> None:
-        writes.records.update((LINK + self.chain.link(at), link) for at, link in self.written.items())
 
     def tokens(self, position: int, usage: Usage) -> tuple[int, bool]:
         """The tokens up to a position, and whether the provider counted them."""
@@ -158,37 +111,3 @@ class Reuse:
             return False
         known, answered = (self.tokens(at, usage)[0] for at in (self.seen, self.chain.turn_ends(1)[0]))
         return usage.read > (known + max(answered, known * 1.1)) / 2
-
-    def correct(self, usage: Usage, markers: dict[int, int], missed: bool) -> None:
-        """Let the provider's counts overrule what `commit` assumed."""
-        rules, written = self.chain.rules, self.written
-        if usage.input is None or usage.several_passes or not written:
-            return
-        read, last, marks = usage.read or 0, len(self.chain.blocks) - 1, rules.style != "automatic"
-        counted = {last: usage.input}
-        if usage.write and marks:
-            if not markers:  # the gateway behind us marks requests itself
-                written[last].lifetime = 3600 if usage.long_write else rules.lifetime
-                written[last].cached = self.now
-            elif max(markers) > self.live or missed:
-                counted[max(markers)] = read + usage.write
-        # Had a marker past the minimum arrived, the provider would have read or written.
-        dropped = usage.write == usage.read == 0 and rules.style == "markers" and bool(markers)
-        dropped = dropped and self.tokens(max(markers), usage)[0] >= 1.5 * rules.minimum
-        # With turns that we never saw, the read may have gone past our entry, and so not measure it.
-        if read and marks and self.live >= 0 and not missed:
-            guess, exact = self.tokens(self.live, usage)
-            if not exact and read >= guess / 2 and (read <= guess or not self.turns_since):
-                counted.setdefault(self.live, read)
-
-        for at, link in written.items():
-            if at in counted:
-                link.tokens, link.exact = counted[at], True
-            elif not link.tokens:
-                link.tokens = self.tokens(at, usage)[0]
-            if dropped:
-                link.lifetime, link.unmarked_by = 0, "gateway"
-            elif missed and marks and link.tokens > read:
-                link.lifetime = markers.get(at, 0)
-            if link.tokens < rules.minimum and (link.exact or link.tokens < rules.minimum / 2):
-                link.lifetime = 0

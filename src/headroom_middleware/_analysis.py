@@ -27,6 +27,8 @@ from ._stabilizers.refusals import Pauses
 from ._stores.memory import Memory
 from ._stores.records import LINK, Link, Record, Writes
 
+_NO_PLAN = Plan()
+
 
 class State:
     """What one middleware remembers. `lock` is held for whatever takes more than one step."""
@@ -40,12 +42,6 @@ class State:
 
 
 class Analysis:
-    plan = Plan()
-    findings: tuple[Finding, ...] = ()
-    arm: str | None = None
-    _announced: Sequence[bytes] = ()
-    _being_written = -1
-
     def __init__(
         self,
         settings: Settings,
@@ -72,6 +68,7 @@ class Analysis:
         self.affinity_key = identity[:16].hex()
 
         self.hands_off = hands_off
+        self.arm: str | None = None
         if settings.holdout and not hands_off:
             self.arm = "holdout" if int.from_bytes(identity[-6:]) < settings.holdout * 2**48 else "treated"
             self.hands_off = "holdout" if self.arm == "holdout" else None
@@ -81,6 +78,10 @@ class Analysis:
         self.paused = self._pauses.paused()
         self._lay_out()
         self.writes = Writes()
+        self.plan = _NO_PLAN
+        self.findings: tuple[Finding, ...] = ()
+        self.announced: Sequence[bytes] = ()
+        self._being_written = -1
         self.cuts: list[Cut] = []
         self._candidates = prompt.system.findings and volatile.current(prompt.system.findings, now)
         self._followed: list[tuple[int, Link]] = []
@@ -129,15 +130,15 @@ class Analysis:
     def _announce(self) -> None:
         chain, live, sought, in_flight = self.chain, self.reuse.live, self.reuse.sought, self._state.in_flight
         points = sought if chain.rules.style == "automatic" else self.plan.write_points
-        self._announced = [chain.link(at) for at in points if at > live]
+        self.announced = [chain.link(at) for at in points if at > live]
         if in_flight:
             self._being_written = max([at for at, link in sought.items() if link in in_flight], default=-1)
-        in_flight.update(self._announced)
+        in_flight.update(self.announced)
 
     def withdraw(self) -> None:
         """The request is in flight no longer."""
-        self._state.in_flight.difference_update(self._announced)
-        self._announced = ()
+        self._state.in_flight.difference_update(self.announced)
+        self.announced = ()
 
     def step_aside(self, reason: str) -> None:
         """The original goes on after all, so the plan has to be made again."""
@@ -148,6 +149,7 @@ class Analysis:
     def admit(self) -> list[Finding]:
         """A 2xx has started, so the request may teach us. Return the findings to warn of."""
         plan, visits = self.plan, {cut.position: cut.visit for cut in self.cuts}
+        self.withdraw()
         with self._state.lock:
             busy = self.watch.commit(self.writes)
             self._followed = record(self.reuse, plan.write_points, plan.chooser, visits, busy)

@@ -169,11 +169,10 @@ def _with_length(scope: Scope, length: int) -> Scope:
 class _Responder:
     """One call of the gateway. `original` is the request to send instead, should this one be refused."""
 
-    refused = _flowing = _trailers = False
-    _answer: HeldAnswer | None = None
-
     def __init__(self, exchange: Exchange, send: Send, outer: Scope, scope: Scope, original: _Request | None) -> None:
         self._exchange, self._send, self._outer, self._scope, self._original = exchange, send, outer, scope, original
+        self.refused = self._flowing = self._trailers = False
+        self._answer: HeldAnswer | None = None
         self._held: list[Message] = []
 
     async def call(self, app: App, receive: Receive) -> None:

@@ -33,20 +33,18 @@ class Exchange:
     """A shell calls `hold` for each piece of the body, then `read`, `rewrite`, `start_span`, `respond`, `feed` for
     each chunk, and always `finish`."""
 
-    span: RequestSpan | None = None
-    _tap: Tap | None = None
-    _held = 0
-
     def __init__(self, pipeline: Pipeline, route: Match, headers: Headers) -> None:
         self._pipeline, self._headers = pipeline, headers
         self.result = Result()
         self.report = Report(route, self.result, time_ns())
+        self.span: RequestSpan | None = None
+        self._tap: Tap | None = None
+        self._held = 0
         self.feed: Callable[[bytes], None] = ignore
         self._unfinished = {"once": True}  # popping is atomic, so `finish` acts once from whichever thread
 
         length = headers.get("content-length", "")
-        encoding = headers.get("content-encoding", "").strip().lower()
-        if encoding not in ("", "identity") or _OTHER_CHARSET.search(headers.get("content-type", "")):
+        if ("content-encoding" in headers or ";" in headers.get("content-type", "")) and _is_encoded(headers):
             self.skip("encoded_body")
         elif length.isdecimal() and (len(length) > 18 or int(length) > pipeline.settings.max_body_bytes):
             self.skip("too_large")
@@ -163,7 +161,8 @@ class Exchange:
         if held:
             PROCESS_BUDGET.give_back(held)
             if analysis := self.report.analysis:
-                self.attempt("remember", analysis.withdraw)
+                if analysis.announced:
+                    self.attempt("remember", analysis.withdraw)
                 analysis.prompt.body = analysis.prompt.parsed = b""  # a stream may go on for minutes
 
     def finish(self, error: BaseException | None = None) -> None:
@@ -197,7 +196,11 @@ class Exchange:
             if pipeline.store:
                 pipeline.store.push(analysis.for_the_store())
         long_write = min(long_write, usage.write or 0) if long_write else 0
-        if bill := pipeline.prices.bill(
-            provider, model, usage, long_write, result.tokens_lost, pipeline.settings.clock()
-        ):
+        now = analysis.now if analysis else pipeline.settings.clock()
+        if bill := pipeline.prices.bill(provider, model, usage, long_write, result.tokens_lost, now):
             result.cost, result.saving, result.cost_lost = bill.cost, bill.saving, bill.lost
+
+
+def _is_encoded(headers: Headers) -> bool:
+    compressed = headers.get("content-encoding", "").strip().lower() not in ("", "identity")
+    return compressed or bool(_OTHER_CHARSET.search(headers.get("content-type", "")))

@@ -1,7 +1,8 @@
 """Whose requests may be rewritten."""
 
 import re
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ._apis.anthropic import MATCHED_BETAS
 from ._prompt.model import Call
@@ -25,7 +26,7 @@ _BODY_SIGNATURES = frozenset(
 )
 
 
-class Auth(NamedTuple):
+class Auth(Struct, frozen=True):
     mode: str
     proven: bool = False
     by_jwt: bool = False  # the guess that a gateway's own login can trip
@@ -50,13 +51,13 @@ def classify(headers: Headers, settings: Settings) -> Auth:
 def reason_to_only_observe(headers: Headers, auth: Auth, call: Call, settings: Settings) -> str | None:
     if settings.mode == "observe":
         return "observe"
-    if headers.get("x-headroom", "").strip().lower() == "off":
+    if "x-headroom" in headers and headers["x-headroom"].strip().lower() == "off":
         return "header_off"
     if auth.mode != "payg":
         return auth.mode
     if headers.get("authorization", "").startswith("AWS4-") or not _BODY_SIGNATURES.isdisjoint(headers):
         return "signed_body"
-    if call.follow_ups_must_match or MATCHED_BETAS.search(headers.get("anthropic-beta", "")):
+    if call.follow_ups_must_match or ("anthropic-beta" in headers and MATCHED_BETAS.search(headers["anthropic-beta"])):
         return "follow_up_must_match"
     return None
 
@@ -67,8 +68,8 @@ def _detect(headers: Headers) -> Auth:
         return Auth("oauth", proven=True)
     if not _SUBSCRIPTION_HEADERS.isdisjoint(headers):
         return Auth("subscription", proven=True)
-    if _SELF_MANAGING_AGENT.match(headers.get("user-agent", "")):
+    if "user-agent" in headers and _SELF_MANAGING_AGENT.match(headers["user-agent"]):
         return Auth("subscription")
-    if _BEARER_JWT.match(authorization):
+    if "eyJ" in authorization and _BEARER_JWT.match(authorization):
         return Auth("oauth", by_jwt=True)
     return _PAYG

@@ -31,7 +31,7 @@ class Drift:
     volatile_kind: str | None = None
 
 
-@dataclass(slots=True)
+@dataclass(init=False)
 class Result:
     """Found under "headroom" in the ASGI scope or WSGI environ. None means unknown."""
 

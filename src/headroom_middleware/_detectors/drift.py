@@ -21,12 +21,11 @@ _MAX_TOOLS = 512
 class DriftWatch:
     """One request's place in its conversation."""
 
-    status = "first_seen"
-    drift: Drift | None = None
-    previous: Branch | None = None
-    _previous_key = b""
-
     def __init__(self, chain: Chain, memory: Memory, caller: bytes, session: bytes | None, now: float) -> None:
+        self.status = "first_seen"
+        self.drift: Drift | None = None
+        self.previous: Branch | None = None
+        self._previous_key = b""
         self.branch = branch_of(chain, now)
         self._chain, self._memory, self._caller, self._named = chain, memory, caller, session is not None
         # A conversation without a name is kept under its messages, where its next turn will look.

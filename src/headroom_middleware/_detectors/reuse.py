@@ -20,19 +20,18 @@ _FORKS_RECALLED = 6 * 3600
 
 
 class Reuse:
-    seen = -1  # the deepest position sent before
-    live = -1  # the deepest at which the provider should hold an entry
-    turns_since = 0  # answers that the model gave after `seen`
-    continues = False  # whether this is a later turn of a conversation that we have seen
-    open_ends = 2  # of such a turn: at how many of its last blocks the next request may part from it
-    first = 0  # the first position that is worth recording
-    forks = False  # whether it goes on from elsewhere than the end of its last request
-
     def __init__(self, chain: Chain, table: Table[Link], now: float) -> None:
         self.chain, self.table, self.now = chain, table, now
         self.sought = dict(chain.head_ends)  # the links looked up, by position
         self.links: dict[int, Link] = {}  # those found, as they were before this request
         self.written: dict[int, Link] = {}  # as this request leaves them
+        self.seen = -1  # the deepest position sent before
+        self.live = -1  # the deepest at which the provider should hold an entry
+        self.turns_since = 0  # answers that the model gave after `seen`
+        self.continues = False  # whether this is a later turn of a conversation that we have seen
+        self.open_ends = 2  # of such a turn: at how many of its last blocks the next request may part from it
+        self.first = 0  # the first position that is worth recording
+        self.forks = False  # whether it goes on from elsewhere than the end of its last request
 
     def keys(self) -> list[bytes]:
         positions = concatenate(self.chain.head_ends, self._last_positions(), self._earlier_positions())
@@ -74,11 +73,12 @@ class Reuse:
 
     def _recall_history(self, positions: Sequence[int], lapsed: bool) -> bool:
         """Look as far back as the block before a live entry. Return whether there is further to go."""
+        salt, blocks, look_up = self.chain.history_salt, self.chain.blocks, self.table.get
         for at in positions:
             if at < self.live - 1:
                 return False
-            key = self.sought[at] = self.chain.link(at)
-            if link := self.table.get(key):
+            key = self.sought[at] = salt + blocks[at].digest
+            if link := look_up(key):
                 self.links[at] = link
                 if at > self.seen:
                     self.seen = at

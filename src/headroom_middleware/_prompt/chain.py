@@ -19,6 +19,7 @@ class Chain:
         "blocks",
         "head",
         "head_ends",
+        "history_salt",
         "prompt",
         "rules",
         "shape",
@@ -33,7 +34,7 @@ class Chain:
         if head is None or head.made_for != made_for:
             head = prompt.system.last_head = _link_head(made_for, prompt, account, tools)
         self._head, self.head_ends, self.system_start, self.shape = head, head.ends, head.system_start, head.shape
-        self.head = len(head.blocks)
+        self.head, self.history_salt = len(head.blocks), head.history_salt
         self.blocks = head.blocks + prompt.history.blocks
 
         # What follows the latest user message, such as a prefill, is not sent again.
@@ -46,7 +47,7 @@ class Chain:
     def link(self, position: int) -> bytes:
         if position < self.head:
             return self._head.links[position]
-        return self._head.history_salt + self.blocks[position].digest
+        return self.history_salt + self.blocks[position].digest
 
     def size(self, position: int) -> int:
         """Canonical bytes up to and including this position; 0 for -1."""

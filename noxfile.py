@@ -80,7 +80,7 @@ def placement(session: nox.Session) -> None:
 
 @nox.session
 def load(session: nox.Session) -> None:
-    """Put the example gateways under load and faults."""
+    """Put the example gateways under load and faults. Needs HEADROOM_TEST_REDIS_SERVER."""
     install_for_tests(session)
     session.run("python", "-m", "tests.load", *session.posargs)
 

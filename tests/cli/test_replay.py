@@ -238,8 +238,7 @@ def test_shuffled_tools_are_one_loss_that_the_middleware_removes(replay):
     assert losses["adaptive"] == []
 
 
-@pytest.mark.xfail(reason="a marker is spliced into an empty object with a leading comma")
-def test_an_empty_tool_is_still_json_once_marked(replay):
+def test_an_empty_tool_does_not_end_the_run(replay):
     assert replay([*ROWS, claude(user(RULES), tools=[{}])]).json["skipped"] == []
 
 

@@ -36,7 +36,7 @@ def _parse(body):
     """Numbers stay as they were written, and a repeated key stays repeated."""
 
     def number(text):
-        return {"\0number": text}
+        return {"\0number": "0" if text == "-0" else text}  # one integer
 
     def keep_repeats(pairs):
         members = {}

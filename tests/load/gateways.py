@@ -28,7 +28,7 @@ SERVERS = {
 }
 
 # What one idle worker may keep.
-_UPSTREAM_SOCKETS = 20  # the examples' pool
+_UPSTREAM_SOCKETS = 20  # the FastAPI example's pool; the Flask one keeps one for each thread
 _STORE_SOCKETS = _STORE_THREADS = 17
 _OTHER_THREADS = {"MainThread", "load-report", "OtelBatchSpanRecordProcessor", "OtelPeriodicExportingMetricReader"}
 
@@ -85,7 +85,8 @@ class Run:
             found["probe threads"] += worker["threads"].count("headroom-store-probe")
             connections = psutil.Process(pid).net_connections("tcp")
             peers = Counter(each.raddr and each.raddr.port for each in connections if each.status != "LISTEN")
-            peers -= Counter({urlsplit(self.upstream).port: _UPSTREAM_SOCKETS, self.store.port: _STORE_SOCKETS})
+            kept = sum(name.startswith("ThreadPoolExecutor") for name in worker["threads"]) or _UPSTREAM_SOCKETS
+            peers -= Counter({urlsplit(self.upstream).port: kept, self.store.port: _STORE_SOCKETS})
             found["sockets"] += peers.total()
         return +found
 

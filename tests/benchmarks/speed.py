@@ -34,6 +34,13 @@ from tests.placement.workloads import START, prose
 
 DELTA = b'{"type":"content_block_delta","index":0,"delta":{"type":"text_delta","text":" the next few words"}}'
 
+LOPSIDED = [
+    {"turns": 0, "result": 1_000_000},
+    {"turns": 0, "tools": 400},
+    {"turns": 0, "system": 500_000},
+    {"turns": 3000, "result": 5},
+]
+
 
 def loops(turns, number=12, **shape):
     return [body for seed in range(number) for body in conversation(seed, turns=turns, **shape)]
@@ -104,7 +111,7 @@ async def tenfold(shape, grown, wrap):
     return statistics.median([await cost(seed, 10) / await cost(seed, 1) for seed in range(9)])
 
 
-async def peak_memory(wrap):
+async def peak_memory(shapes, wrap):
     async def peak(body):
         app = wrap(provider)
         await seconds(app, conversation(0, turns=1, count=1, application=1)[0])
@@ -114,7 +121,6 @@ async def peak_memory(wrap):
         tracemalloc.stop()
         return most / len(body)
 
-    shapes = {"turns": 14}, {"turns": 250}, {"turns": 0, "result": 1_000_000}, {"turns": 0, "tools": 400}
     return max([await peak(conversation(1, count=1, **shape)[0]) for shape in shapes])
 
 
@@ -161,7 +167,8 @@ FIGURES = [
     ("Ten times the bytes", 12, partial(tenfold, {"turns": 4, "result": 5000}, "result")),
     ("Ten times the messages", 12, partial(tenfold, {"turns": 100, "result": 100, "tools": 0}, "turns")),
     ("Ten times the tools", 12, partial(tenfold, {"turns": 0, "tools": 50}, "tools")),
-    ("Peak memory / body", 4, peak_memory),
+    ("Peak memory / body, 100 KB and 1 MB", 4, partial(peak_memory, [{"turns": 14}, {"turns": 250}])),
+    ("Peak memory / body, lopsided bodies", 4, partial(peak_memory, LOPSIDED)),
     ("Longest stall from 30 MB / orjson parse", 1, longest_stall),
     ("Volatile scan of 4 KB, ms", 1, volatile_scan),
     ("Gate, µs", 10, gate),

@@ -13,6 +13,8 @@ MAX_FINDINGS = 16  # for each request
 _MAX_NUMBERS = 256  # for each block: most long numbers will turn out to be no time
 _EPOCH_RANGE = 366 * 86400
 
+Found = tuple[int, int, str]  # start, end and kind
+
 _MONTH = (
     rb"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
     rb"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\b\.?"
@@ -61,20 +63,7 @@ _RECOMMENDATIONS = {
 
 def scan(text: bytes, path: str) -> list[Finding]:
     """Every candidate in UTF-8 text, in order. Whether a number is a time depends on the clock: see `current`."""
-    digits, hexadecimal = text.translate(_AS_DIGITS), text.translate(_AS_HEX)
-    numbers = (found for found in _at_runs(_EPOCH, text, digits, 10) if not _is_labelled(text, found.start()))
-    kinds = (
-        ("jwt", _JWT.finditer(text) if b"eyJ" in text else (), MAX_FINDINGS),
-        ("uuid", _UUID.finditer(text) if b"0-0000-0000-0" in hexadecimal else (), MAX_FINDINGS),
-        ("timestamp", _timestamps(text, digits), MAX_FINDINGS),
-        ("build_hash", _at_runs(_BUILD_HASH, text, hexadecimal, 32), MAX_FINDINGS),
-        ("epoch", numbers, _MAX_NUMBERS),
-    )
-    matches = [
-        (found.start(found.lastindex or 0), found.end(), kind)
-        for kind, each, most in kinds
-        for found in islice(each, most)
-    ]
+    matches = [*_in_hexadecimal(text), *_in_digits(text)]
     findings: list[Finding] = []
     covered = line = 0
     for start, end, kind in sorted(matches, key=lambda match: (match[0], -match[1])):
@@ -85,6 +74,24 @@ def scan(text: bytes, path: str) -> list[Finding]:
             findings.append(Finding(kind, path, start, text[start:end].decode(), _RECOMMENDATIONS[kind], place))
             covered = end
     return findings
+
+
+def _in_hexadecimal(text: bytes) -> Iterator[Found]:
+    view = text.translate(_AS_HEX)
+    yield from _first("jwt", _JWT.finditer(text) if b"eyJ" in text else ())
+    yield from _first("uuid", _UUID.finditer(text) if b"0-0000-0000-0" in view else ())
+    yield from _first("build_hash", _at_runs(_BUILD_HASH, text, view, 32))
+
+
+def _in_digits(text: bytes) -> Iterator[Found]:
+    view = text.translate(_AS_DIGITS)
+    yield from _first("timestamp", _timestamps(text, view))
+    numbers = (found for found in _at_runs(_EPOCH, text, view, 10) if not _is_labelled(text, found.start()))
+    yield from _first("epoch", numbers, _MAX_NUMBERS)
+
+
+def _first(kind: str, matches: Iterable[regex.Match[bytes]], most: int = MAX_FINDINGS) -> list[Found]:
+    return [(found.start(found.lastindex or 0), found.end(), kind) for found in islice(matches, most)]
 
 
 def _at_runs(pattern: regex.Pattern[bytes], text: bytes, view: bytes, shortest: int) -> Iterator[regex.Match[bytes]]:

@@ -4,10 +4,11 @@ import msgspec
 
 from .._apis.base import Api
 from .model import Carrier, Json
-from .splice import UnreadableError, expect
+from .splice import UnreadableError
 
-# Its index, its canonical form, its number of images, how it takes a marker, its markers' lifetimes, its text.
-Part = tuple[int | None, bytes, int, Carrier | None, list[int] | None, str | None]
+# Its index, its canonical form (a tag and the rest, apart to save a copy), its number of images, how it takes a
+# marker, its markers' lifetimes, and its text.
+Part = tuple[int | None, bytes, bytes, int, Carrier | None, list[int] | None, str | None]
 
 TEXT = b"\xff"  # opens a text block; UTF-8 has no such byte, so no text can pass for two blocks
 _OBJECT = b"\xfe"
@@ -32,28 +33,29 @@ def read_parts(api: Api, message: Json, role: str, unmarkable_calls: set[str]) -
     parts: list[Part] = []
     plain = False
     if type(content) is str:
-        form = TEXT + content.encode()
-        parts.append((None, form, 0, api.carrier(message, content, unmarkable_calls), None, content))
+        parts.append((None, TEXT, content.encode(), 0, api.carrier(message, content, unmarkable_calls), None, content))
     elif type(content) is list:
         for block in content:
             if type(block) is not dict or type(kind := block.get("type")) is not str:
                 raise UnreadableError("wrong_shape")
-            text = expect(block.get("text"), str) if kind in _TEXT_TYPES else None
+            text = None
+            if kind in _TEXT_TYPES and type(text := block.get("text")) is not str:
+                raise UnreadableError("wrong_shape")
             carrier = api.carrier(message, block, unmarkable_calls)
             plain = _USUAL_KEYS.issuperset(block)
             nests = not plain or type(block.get("content")) not in _FLAT
             markers = _take_markers(api, block) if nests else None
             if text is not None and (len(block) == 2 or _is_plain_text(block)):
-                form, images = TEXT + text.encode(), 0
+                tag, form, images = TEXT, text.encode(), 0
             else:
                 images = (_simplify_nested(block) if nests else 0) + (kind in _IMAGE_TYPES)
                 if "input" in block:  # the model reads a call's arguments in the order given
                     block["input"] = msgspec.Raw(_encode(block["input"]))
-                form = _OBJECT + _encode_sorted(block)
-            parts.append((len(parts), form, images, carrier, markers, text))
+                tag, form = _OBJECT, _encode_sorted(block)
+            parts.append((len(parts), tag, form, images, carrier, markers, text))
     elif content is not None:
         raise UnreadableError("wrong_shape")
-    parts = parts or [(None, b"", 0, None, None, None)]
+    parts = parts or [(None, b"", b"", 0, None, None, None)]
     if len(message) == 2 and content is not None and "role" in message:
         return role.encode(), parts, plain
 
@@ -62,7 +64,7 @@ def read_parts(api: Api, message: Json, role: str, unmarkable_calls: set[str]) -
         del rest["type"]
     if markers := _take_markers(api, rest):
         last = parts[-1]
-        parts[-1] = *last[:4], (last[4] or []) + markers, last[5]
+        parts[-1] = *last[:5], (last[5] or []) + markers, last[6]
     return role.encode() + (_encode_sorted(rest) if rest else b""), parts, False
 
 

@@ -110,16 +110,17 @@ def _add(api: Api, history: History, message: Json, start: int, end: int, as_sen
     header, parts, plain = read_parts(api, message, role, history.unmarkable_calls)
     own, opening = sha256(header), history.opening
     size += len(header)
-    for part, form, images, carrier, markers, _ in parts:
+    for part, tag, form, images, carrier, markers, _ in parts:
+        own.update(tag)
         own.update(form)
         mark = own.digest()
-        size += images * IMAGE_SIZE or len(form)
+        size += images * IMAGE_SIZE or len(form) + 1
         if images and history.first_image is None:
             history.first_image = position
         if markers:
             history.markers += [(len(blocks), ttl) for ttl in markers]
         blocks.append(Block(sha256(before + mark).digest()[:12], size, position, part, carrier))
         if len(opening) < OPENING_BYTES:
-            opening = history.opening = (opening + header + form[:OPENING_BYTES])[:OPENING_BYTES]
+            opening = history.opening = (opening + header + tag + form[:OPENING_BYTES])[:OPENING_BYTES]
     messages.append(Message(start, end, as_sent, role, len(blocks), len(opening), plain))
     return mark[:MARK_BYTES]

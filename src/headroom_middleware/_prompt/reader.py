@@ -104,9 +104,9 @@ class PromptReader:
             return None
         if known := _held(self._systems, part, data):
             return known[1]
-        raw = data[slice(*_span(part, len(data)))]
+        raw = memoryview(data)[slice(*_span(part, len(data)))]
         system = read_system_field(outline.api, parse(raw))
-        self._systems[part.key] = raw, system
+        self._systems[part.key] = bytes(raw), system
         return system
 
     def _read_tools(self, outline: Outline, body: bytes, data: bytes) -> Toolbox | None:

@@ -28,27 +28,32 @@ def read_system_field(api: Api, content: Any) -> System:
 def add_system_message(api: Api, system: System, message: Json, path: str, position: int | None) -> None:
     """Add a leading message, or with no `position` the top-level system field dressed as one."""
     header, parts, _ = read_parts(api, message, message.get("role", "system"), set())
-    for part, form, images, carrier, markers, text in parts:
+    for part, tag, form, images, carrier, markers, text in parts:
         if text is not None and not system.blocks and text.startswith(_BILLING_BLOCK) and "\n" not in text.strip():
             system.markers += [(-1, ttl) for ttl in markers or ()]
             continue
         system.markers += [(len(system.blocks), ttl) for ttl in markers or ()]
-        if position is None and form in (b"", TEXT):
+        if position is None and not form:
             continue  # an empty system prompt is none
         where = path if part is None else f"{path}[{part}]"
-        encoded = b"" if text is None else text.encode()
-        lines = encoded.split(b"\n", _MAX_LINES)
-        digest = sha256(header)
+        encoded = form if tag == TEXT else (text or "").encode()
+        digest = sha256(header + tag)
         digest.update(form)
         each = SystemBlock(
-            Block(digest.digest(), len(header) + (images * IMAGE_SIZE or len(form)), position, part, carrier),
+            Block(digest.digest(), len(header) + (images * IMAGE_SIZE or len(form) + 1), position, part, carrier),
             where,
-            b"".join([sha256(line).digest()[:MARK_BYTES] for line in lines]),
-            [0, *accumulate([len(line) + 1 for line in lines[:-1]])],
+            *_lines(encoded),
             scan(encoded, where),
         )
         _append(system, each)
-        system.opening = (system.opening + header + form[:OPENING_BYTES])[:OPENING_BYTES]
+        system.opening = (system.opening + header + tag + form[:OPENING_BYTES])[:OPENING_BYTES]
+
+
+def _lines(text: bytes) -> tuple[bytes, list[int]]:
+    """A mark for each line, and where each starts."""
+    lines = text.split(b"\n", _MAX_LINES)
+    marks = b"".join([sha256(line).digest()[:MARK_BYTES] for line in lines])
+    return marks, [0, *accumulate([len(line) + 1 for line in lines[:-1]])]
 
 
 def joined(field: System, leading: System) -> System:

@@ -88,7 +88,7 @@ def read_tools(api: Api, raw: bytes, policy: ToolPolicy, forcing: bool, masked: 
     if edits:
         forms = [tool.stable for tool in order]
         if "schema_order" in edits:
-            stable_bytes = encode(list(map(msgspec.Raw, forms)))
+            stable_bytes = b"".join([b"[", *[piece for form in forms for piece in (b",", form)][1:], b"]"])
             starts = list(accumulate([len(form) + 1 for form in forms[:-1]], initial=1))
         else:  # keep the client's spelling, so that the one list that was already in order gives the same bytes
             moves = zip(places, order, strict=True)

@@ -84,6 +84,7 @@ class Analysis:
         self._being_written = -1
         self.cuts: list[Cut] = []
         self._candidates = prompt.system.findings and volatile.current(prompt.system.findings, now)
+        self._counted: list[Cut] = []
         self._followed: list[tuple[int, Link]] = []
 
     def _lay_out(self) -> None:
@@ -148,7 +149,9 @@ class Analysis:
 
     def admit(self) -> list[Finding]:
         """A 2xx has started, so the request may teach us. Return the findings to warn of."""
-        plan, visits = self.plan, {cut.position: cut.visit for cut in self.cuts}
+        plan = self.plan
+        self._counted = [] if self.reuse.routine else self.cuts
+        visits = {cut.position: cut.visit for cut in self._counted} if self._counted else {}
         self.withdraw()
         with self._state.lock:
             busy = self.watch.commit(self.writes)
@@ -166,8 +169,8 @@ class Analysis:
         plan = self.plan
         diagnosis = diagnose(usage, self.reuse, self.watch, plan.write_points, plan.chooser, self._being_written)
         with self._state.lock:
-            if self._learns:
-                learn(self.reuse, self.cuts, self._followed, usage, self._state.ledger, self.writes)
+            if self._counted or self._followed:
+                learn(self.reuse, self._counted, self._followed, usage, self._state.ledger, self.writes)
             correct(self.reuse, usage, plan.write_points, missed=diagnosis.cause == "provider")
             self.watch.branch.tokens = 0 if usage.several_passes else usage.input or 0
         return diagnosis

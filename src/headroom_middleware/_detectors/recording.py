@@ -27,9 +27,8 @@ def record(
     remembered = new[-reuse.open_ends :] if reuse.continues else (*new[:_NEW_BLOCKS], *new[-_NEW_BLOCKS:])
 
     followed = []
-    for at in {*chain.head_ends, *links, *remembered, *markers, *visits}:
-        if at < reuse.first:
-            continue
+    positions = {*chain.head_ends, *links, *remembered, *markers, *visits}
+    for at in positions.difference(range(chain.head)) if reuse.routine else positions:
         key = reuse.sought.get(at) or chain.link(at)
         old = table.get(key) or _NEVER_SEEN  # read again: a parallel request may have come in since
         lifetime, cached = old.lifetime, old.cached

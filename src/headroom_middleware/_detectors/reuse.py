@@ -30,7 +30,7 @@ class Reuse:
         self.turns_since = 0  # answers that the model gave after `seen`
         self.continues = False  # whether this is a later turn of a conversation that we have seen
         self.open_ends = 2  # of such a turn: at how many of its last blocks the next request may part from it
-        self.first = 0  # the first position that is worth recording
+        self.routine = False  # a plain next turn in a busy application: its head is not recorded, nor its use counted
         self.forks = False  # whether it goes on from elsewhere than the end of its last request
 
     def keys(self) -> list[bytes]:
@@ -68,8 +68,8 @@ class Reuse:
         if head and not self.forks:
             if not head.forked or self.now - head.forked > _FORKS_RECALLED:
                 self.open_ends = 1
-            if self.live >= self.chain.head and head.lifetime and -_MOMENT < self.now - head.seen < _MOMENT:
-                self.first = self.chain.head  # it was recorded a moment ago, and this request has nothing to add
+            # One such request in every moment is sample enough.
+            self.routine = self.live >= self.chain.head and head.lifetime > 0 and abs(self.now - head.seen) < _MOMENT
 
     def _recall_history(self, positions: Sequence[int], lapsed: bool) -> bool:
         """Look as far back as the block before a live entry. Return whether there is further to go."""

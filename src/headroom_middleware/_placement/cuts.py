@@ -51,7 +51,7 @@ def find_cuts(reuse: Reuse, sites: Sites, ledger: Ledger) -> list[Cut]:
         kinds.setdefault(sites.at_or_before(position), kind)
     kinds.pop(-1, None)
 
-    cuts, covered = [], chain.size(reuse.first - 1)
+    cuts, covered = [], chain.size(chain.head - 1) if reuse.routine else 0
     for position in sorted(kinds):
         size = chain.size(position)
         visit = Visit(families, kinds[position], max(size - covered, 0))
@@ -65,7 +65,7 @@ def find_cuts(reuse: Reuse, sites: Sites, ledger: Ledger) -> list[Cut]:
 def _kinds(reuse: Reuse, known_head: int) -> list[tuple[int, str]]:
     chain, seen, tail = reuse.chain, reuse.seen, reuse.chain.tail
     kinds = []
-    if reuse.first < chain.head:
+    if not reuse.routine:
         ends = (at for at in chain.head_ends if at >= known_head)
         kinds = [(at, f"{'known' if at == known_head else 'new'} head {min(at, 8)}") for at in ends]
     last: tuple[str, ...]

@@ -31,12 +31,13 @@ class Sites:
     def grant(self, wishes: Iterable[Wish], last: int, most: int = MAX_MARKERS) -> dict[int, Wish]:
         """The first wishes that lie no further than `last`, by the site that each gets."""
         granted: dict[int, Wish] = {}
+        blocks, usable = self._blocks, self._usable
         for wish in wishes:
-            site = wish[0]
-            if 0 <= site <= last and self._blocks[site].carrier not in self._usable:
-                site = self.at_or_before(site)
-            if 0 <= site <= last and site not in granted:
-                granted[site] = wish
-                if len(granted) == most:
-                    break
+            if (site := wish[0]) in granted or not 0 <= site <= last:
+                continue
+            if blocks[site].carrier not in usable and ((site := self.at_or_before(site)) < 0 or site in granted):
+                continue
+            granted[site] = wish
+            if len(granted) == most:
+                break
         return granted

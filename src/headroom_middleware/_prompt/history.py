@@ -97,16 +97,16 @@ def _add(api: Api, history: History, message: Json, start: int, end: int, as_sen
     messages, blocks = history.messages, history.blocks
     role, position = api.role(message), len(messages)
     if blocks:
-        before, size = blocks[-1].digest, blocks[-1].size
+        digest, size = blocks[-1].digest, blocks[-1].size
         if role == "assistant" and messages[-1].role != role:
             history.turn_ends.append(len(blocks) - 1)
     elif role in api.system_roles:
         add_system_message(api, history.system, message, f"{api.history_field}[{position}].content", position)
         history.leading += 1
-        messages.append(Message(start, end, as_sent, role, 0, 0, False))
+        messages.append(Message(start, end, as_sent, role, b"", 0, 0, False))
         return b""
     else:
-        before, size = b"", 0
+        digest, size = b"", 0
     header, parts, plain = read_parts(api, message, role, history.unmarkable_calls)
     own, opening = sha256(header), history.opening
     size += len(header)
@@ -114,13 +114,16 @@ def _add(api: Api, history: History, message: Json, start: int, end: int, as_sen
         own.update(tag)
         own.update(form)
         mark = own.digest()
-        size += images * IMAGE_SIZE or len(form) + 1
-        if images and history.first_image is None:
-            history.first_image = position
+        digest = sha256(digest + mark).digest()[:12]
+        if images:
+            size += images * IMAGE_SIZE
+            history.first_image = position if history.first_image is None else history.first_image
+        else:
+            size += len(form) + 1
         if markers:
             history.markers += [(len(blocks), ttl) for ttl in markers]
-        blocks.append(Block(sha256(before + mark).digest()[:12], size, position, part, carrier))
+        blocks.append(Block(digest, size, position, part, carrier))
         if len(opening) < OPENING_BYTES:
             opening = history.opening = (opening + header + tag + form[:OPENING_BYTES])[:OPENING_BYTES]
-    messages.append(Message(start, end, as_sent, role, len(blocks), len(opening), plain))
+    messages.append(Message(start, end, as_sent, role, digest, len(blocks), len(opening), plain))
     return mark[:MARK_BYTES]

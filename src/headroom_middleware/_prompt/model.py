@@ -68,6 +68,7 @@ class Message(Struct, gc=False):
     end: int
     fingerprint: int | None  # of the bytes from the end of the message before, unless the memo's key covers them
     role: str
+    digest: bytes  # of the history up to here
     blocks_end: int  # how many history blocks there are up to and including this message
     opening_end: int
     plain: bool  # see `read_parts`
@@ -89,7 +90,7 @@ class History(Struct, gc=False):
 
     def digest(self, count: int) -> bytes:
         """Of the first `count` messages after the leading ones."""
-        return self.blocks[self.messages[self.leading + count - 1].blocks_end - 1].digest if count > 0 else b""
+        return self.messages[self.leading + count - 1].digest if count > 0 else b""
 
 
 class ToolLayout(Struct, gc=False):

@@ -15,30 +15,44 @@ _PROMOTIONS, _PROMOTION_PERIOD = 500, 600
 
 
 class Table(Generic[Kind]):
-    """Two tiers, so that a flood evicts only its own kind. Each forgets first what was written first.
+    """The latest records, and a second tier for the busy ones among those that later records push out.
 
-    Without `weigh` they are capped by count.
+    So a flood evicts only its own kind. Without `weigh` the tiers are capped by count.
     """
 
-    def __init__(self, new: int, busy: int, weigh: Callable[[Kind], int] | None = None) -> None:
-        self._records: dict[bytes, Kind] = {}
-        self.get: Callable[[bytes], Kind | None] = self._records.get
-        forget: Any = self._records.pop
-        self._new: Any
-        self._busy: Any
-        self._new, self._busy = (Memo(size, weigh, forget) if weigh else LRU(size, forget) for size in (new, busy))
+    def __init__(self, latest: int, rescued: int, weigh: Callable[[Kind], int] | None = None) -> None:
+        records: dict[bytes, Kind] = {}
+        busy: set[bytes] = set()
+
+        # Not methods: the garbage collector cannot see a cycle that runs through an `LRU`.
+        def forget(key: bytes, record: Kind) -> None:
+            busy.discard(key)
+            del records[key]
+
+        def rescue(key: bytes, record: Kind) -> None:
+            if key in busy:
+                second[key] = record
+            else:
+                del records[key]
+
+        second: Any = Memo(rescued, weigh, forget) if weigh else LRU(rescued, forget)
+        self._latest: Any = Memo(latest, weigh, rescue) if weigh else LRU(latest, rescue)
+        self._records: dict[bytes, Kind] = records
+        self._busy, self._rescued = busy, second
+        self.get: Callable[[bytes], Kind | None] = records.get
 
     def put(self, key: bytes, record: Kind, busy: bool) -> None:
+        if key in self._records:
+            self._rescued.pop(key, None)
         self._records[key] = record
-        into, other = (self._busy, self._new) if busy else (self._new, self._busy)
-        other.pop(key, None)
-        into[key] = record
+        (self._busy.add if busy else self._busy.discard)(key)
+        self._latest[key] = record
 
     def demote(self, key: bytes) -> bool:
-        """Return whether the record was in the busy tier."""
-        if record := self._busy.pop(key, None):
-            self._new[key] = record
-        return record is not None
+        """Return whether the record was busy."""
+        was_busy = key in self._busy
+        self._busy.discard(key)
+        return was_busy
 
 
 class Memory:

@@ -91,3 +91,17 @@ def test_a_burst_is_learned_from_in_full(gateway):
         front.post(MESSAGES, request(None, [user(prose(rng, 2000))]), after=0.01)
     later = front.post(MESSAGES, request(None, [user(prose(rng, 2000))]), after=120)
     assert later.attributes["headroom.markers.declined"] == ("messages[0]: 0% likely to come back within 5m",)
+
+
+@pytest.mark.parametrize("pause", [0, 0.3])
+def test_a_busy_applications_turns_are_all_hits_and_a_lapse_is_still_named(gateway, pause):
+    """Most of these turns are routine, and so are recorded only in part."""
+    front, rng = gateway(), random.Random(0)
+    histories = [[user(prose(rng, 100))] for _ in range(5)]
+    outcomes = []
+    for _ in range(8):
+        for history in histories:
+            outcomes.append(front.post(MESSAGES, request(SYSTEM, history), after=pause).result.outcome)
+            history += tool_turn(rng, 200)
+    assert outcomes == ["miss", *["hit"] * 39]
+    assert front.post(MESSAGES, request(SYSTEM, histories[0]), after=400).result.miss_cause == "expired"

@@ -27,8 +27,12 @@ def record(
     remembered = new[-reuse.open_ends :] if reuse.continues else (*new[:_NEW_BLOCKS], *new[-_NEW_BLOCKS:])
 
     followed = []
-    positions = {*chain.head_ends, *links, *remembered, *markers, *visits}
-    for at in positions.difference(range(chain.head)) if reuse.routine else positions:
+    if reuse.routine and read == reuse.seen and not links[read].visit:  # only what is new will be looked for
+        table.demote(reuse.sought[read])
+        positions = {*remembered, *filter(new.__contains__, markers)}
+    else:
+        positions = {*chain.head_ends, *links, *remembered, *markers, *visits}
+    for at in positions:
         key = reuse.sought.get(at) or chain.link(at)
         old = table.get(key) or _NEVER_SEEN  # read again: a parallel request may have come in since
         lifetime, cached = old.lifetime, old.cached

@@ -30,7 +30,7 @@ class Reuse:
         self.turns_since = 0  # answers that the model gave after `seen`
         self.continues = False  # whether this is a later turn of a conversation that we have seen
         self.open_ends = 2  # of such a turn: at how many of its last blocks the next request may part from it
-        self.routine = False  # a plain next turn in a busy application: its head is not recorded, nor its use counted
+        self.routine = False  # a plain next turn in a busy application: it is not counted, and little of it is recorded
         self.forks = False  # whether it goes on from elsewhere than the end of its last request
 
     def keys(self) -> list[bytes]:

@@ -167,7 +167,9 @@ class Analysis:
     def conclude(self, usage: Usage) -> Diagnosis:
         """`usage` must be consistent."""
         plan = self.plan
-        diagnosis = diagnose(usage, self.reuse, self.watch, plan.write_points, plan.chooser, self._being_written)
+        diagnosis = diagnose(
+            usage, self.reuse, self.watch, plan.write_points, plan.chooser, self._being_written, self.findings
+        )
         with self._state.lock:
             if self._counted or self._followed:
                 learn(self.reuse, self._counted, self._followed, usage, self._state.ledger, self.writes)

@@ -28,6 +28,8 @@ class HeadroomMiddleware:
     """Make an ASGI gateway's prompts cache, and explain each miss. docs/settings.md describes the options."""
 
     def __init__(self, app: App, **options: Unpack[Options]) -> None:
+        if hasattr(app, "wsgi_app") or getattr(app, "__name__", "") == "wsgi_app":
+            raise TypeError("HeadroomMiddleware is for ASGI; a Flask app takes HeadroomWSGIMiddleware")
         self.app = app
         self._pipeline = Pipeline(options)
 

@@ -11,6 +11,7 @@ MAX_NAME_LENGTH = 2048  # the longest Bedrock ARN
 _CLAUDE = re.compile(
     r"claude[-_ ](?:(\d)(?:[-.](\d))?-)?(opus|sonnet|haiku|fable|mythos)(?:[-_ ](\d)(?!\d)(?:[-.](\d)(?!\d))?)?"
 )
+_NAMED_AFTER = re.compile(r"distill|gguf|llama|qwen")  # open models often carry the name of the one that they copy
 _OPENAI = re.compile(r"(?:(?:openrouter/)?openai/|azure/|ft:)?(gpt-\d.*|gpt-audio.*|chatgpt-.*|o\d(?:-.*)?|codex-.*)")
 _GPT_VERSION = re.compile(r"gpt-(\d)\.?(\d*)")
 _SNAPSHOT = re.compile(r"(?:-(?:\d{4}-\d\d-\d\d|\d{8}|\d{4}))?(?::.*|$)")
@@ -70,6 +71,8 @@ class Model:
 def identify(name: str) -> Model:
     lowered = name.lower()
     family = _SNAPSHOT.sub("", lowered.removeprefix("ft:").rpartition("/")[2])
+    if _NAMED_AFTER.search(lowered):
+        return Model(name, None, family)
     if claude := _CLAUDE.search(lowered):
         line, major, minor = claude[3], int(claude[1] or claude[4] or 0), int(claude[2] or claude[5] or 0)
         key = line, major, minor

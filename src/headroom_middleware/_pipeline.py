@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from ._prices import Prices
 from ._prompt.reader import PromptReader
 from ._routes import Router
 from ._settings import load_settings
+from ._telemetry import SCOPE
 from ._telemetry.instruments import Instruments
 from ._telemetry.logs import Log
 from ._telemetry.spans import Spans
@@ -21,7 +23,13 @@ if TYPE_CHECKING:
 
 class Pipeline:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.settings = settings = load_settings(options)
+        try:
+            self.settings = settings = load_settings(options)
+            self.store = self._open_store(settings.store) if settings.store else None
+        except (TypeError, ValueError) as error:
+            # Starlette builds its middleware during lifespan start-up, whose errors uvicorn hides by default.
+            logging.getLogger(SCOPE).error("%s", error)
+            raise
         self.match = Router(settings.routes).match
         self.reader = PromptReader(settings)
         self.state = State()
@@ -29,7 +37,6 @@ class Pipeline:
         self.spans = Spans(settings.tracer_provider)
         self.instruments = Instruments(settings.meter_provider, self.prices)
         self.log = Log()
-        self.store = self._open_store(settings.store) if settings.store else None
 
     def _open_store(self, url: str) -> RedisStore:
         try:

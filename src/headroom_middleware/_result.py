@@ -31,7 +31,7 @@ class Drift:
     volatile_kind: str | None = None
 
 
-@dataclass(init=False)
+@dataclass(slots=True)
 class Result:
     """Found under "headroom" in the ASGI scope or WSGI environ. None means unknown."""
 

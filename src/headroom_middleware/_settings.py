@@ -1,17 +1,17 @@
 """The keyword arguments of both middlewares, checked at start-up."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 from msgspec import Meta
 
 from ._routes import Route
-from ._telemetry import SCOPE, MeterProvider, TracerProvider
+from ._telemetry import MeterProvider, TracerProvider
 
 Headers = Mapping[str, str]
 Mode = Literal["active", "observe"]
@@ -84,18 +84,14 @@ class Settings:
 
 def load_settings(options: Mapping[str, Any]) -> Settings:
     """An argument beats the environment, which beats the default."""
-    try:
-        return _load(dict(options))
-    except (TypeError, ValueError) as error:
-        # Starlette builds its middleware during lifespan start-up, whose errors uvicorn hides by default.
-        logging.getLogger(SCOPE).error("%s", error)
-        raise
-
-
-def _load(values: dict[str, Any]) -> Settings:
+    values = dict(options)
     known = {setting.name: setting.metadata for setting in fields(Settings)}
     for name in values.keys() - known.keys():
         raise TypeError(f"{name} is not a setting; the settings are {', '.join(known)}")
+    # Only a near miss: Kubernetes, for one, makes variables out of a service's name.
+    for name in {each.removeprefix(_PREFIX).lower() for each in os.environ if each.startswith(_PREFIX)} - known.keys():
+        for meant in get_close_matches(name, known, 1, 0.8):
+            raise ValueError(f"{_PREFIX}{name.upper()} is not a setting; did you mean {_PREFIX}{meant.upper()}?")
     for name, rule in known.items():
         variable = _PREFIX + name.upper()
         if rule and name in values:

@@ -131,6 +131,12 @@ def test_what_remains_after_the_sort_is_shown_too(explain):
     assert sum(each["tokens_lost"] for each in ran["differences"]) == pytest.approx(ran["tokens"], abs=5)
 
 
+def test_a_sort_that_wins_back_less_than_the_minimum_is_charged_nothing(explain):
+    small = [{"name": name, "input_schema": {"type": "object"}} for name in ("read", "write")]
+    ran = explain(request(tools=small), request(tools=small[::-1], system="Other." + RULES), "--json").json
+    assert [each["tokens_lost"] for each in ran["differences"]] == [0, pytest.approx(ran["tokens"], abs=5)]
+
+
 def test_tools_that_the_middleware_may_not_sort_are_not_absorbed(explain, monkeypatch):
     marked = request(tools=[tool("write"), tool("read", cache_control=MARK)])
     assert "does not sort tools when one of them carries cache_control" in explain(request(), marked).prose

@@ -45,6 +45,8 @@ class OpenAIShaped(Api):
         for prefixes, provider in _PROVIDERS_BY_MODEL:
             if model.name.startswith(prefixes):
                 return provider
+        if "anthropic.claude" in model.name:
+            return "aws.bedrock"
         return "anthropic" if model.vendor == "anthropic" else "openai"
 
     def cache_rules(self, model: Model, provider: str, fields: Json) -> CacheRules:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._caller import identify
 from .._detectors.diagnosis import drift_advice
@@ -50,11 +50,11 @@ class Layout:
 
 
 def model_aliases() -> Mapping[str, str]:
-    return _settings().model_aliases or {}
+    return checked_settings().model_aliases or {}
 
 
 def lay_out(call: Call, *, sort_tools: bool) -> Layout:
-    settings = _settings()
+    settings = checked_settings()
     route, caller = Router(()).match(call.path), identify({}, settings)
     if route is None:
         raise Unreadable(f"the middleware has no route for {call.path}")
@@ -99,8 +99,8 @@ def price_of_a_miss(layout: Layout, tokens: int) -> float | None:
     return rates.input * surcharge - rates.read
 
 
-def _settings() -> Settings:
+def checked_settings(options: Mapping[str, Any] = OFFLINE) -> Settings:
     try:
-        return load_settings(OFFLINE)
+        return load_settings(options)
     except ValueError as error:
         raise Trouble(str(error)) from None

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from .._response.usage import Usage
-from .._result import Drift
+from .._result import Drift, Finding
 from .drift import IMAGES, DriftWatch
 from .reuse import Reuse
 
@@ -38,14 +38,21 @@ _DRIFT_ADVICE = {
 _UNMARKED_ADVICE = {
     "observe": "This request was only observed: see headroom.skip.reason, or have the client set markers.",
     "client": "Have the client mark the end of the shared prefix, or send no markers and leave them to the middleware.",
-    "middleware": "The middleware did not mark this prefix: see headroom.markers.reasons and the placement setting.",
+    "middleware": "This prefix went unmarked: see headroom.markers.declined, the settings, and any paused edit.",
     "gateway": "The provider acted on no marker: see that the gateway and its typed models pass cache_control on.",
     "lookback": "Add a marker within 20 blocks of the last cached one, as adaptive placement does.",
 }
+_NOWHERE_ADVICE = "End the shared prefix in a message's text, since {path} cannot carry a marker."
 
 
 def diagnose(
-    usage: Usage, reuse: Reuse, watch: DriftWatch, markers: dict[int, int], chooser: str, in_flight: int
+    usage: Usage,
+    reuse: Reuse,
+    watch: DriftWatch,
+    markers: dict[int, int],
+    chooser: str,
+    in_flight: int,
+    findings: tuple[Finding, ...],
 ) -> Diagnosis:
     """`in_flight` is the deepest position that an unanswered request was writing when this one left."""
     if usage.input is None or usage.read is None:
@@ -78,7 +85,7 @@ def diagnose(
         advice = "Wait for the first response to begin before sending others with the same prefix."
         return Diagnosis(outcome, "concurrent", lost, advice)
     if lost <= rules.rounding:
-        return Diagnosis(outcome, "first_seen", 0, "Nothing to do: no earlier request left a prefix to reuse.")
+        return Diagnosis(outcome, "first_seen", 0, _first_seen_advice(reuse, findings))
 
     # An entry that holds nearly all of what was lost is the one that should have been read.
     most = read + 0.9 * lost
@@ -90,7 +97,11 @@ def diagnose(
             whose = reuse.links[reuse.seen].unmarked_by or chooser
         else:
             whose = "lookback" if rules.style == "markers" and max(markers, default=-1) > entry else chooser
-        return Diagnosis(outcome, "not_marked", lost, _UNMARKED_ADVICE.get(whose), unmarked_by=whose)
+        nowhere = whose == "middleware" and reuse.chain.blocks[reuse.seen].carrier is None
+        advice = (
+            _NOWHERE_ADVICE.format(path=reuse.chain.path(reuse.seen)) if nowhere else _UNMARKED_ADVICE.get(whose, "")
+        )
+        return Diagnosis(outcome, "not_marked", lost, advice, unmarked_by=whose)
     if entry > reuse.live:
         lapsed = [
             link for at, link in reuse.links.items() if at <= entry and link.lifetime and not link.is_live(reuse.now)
@@ -99,7 +110,21 @@ def diagnose(
         advice = f"The prefix was idle for {idle:.0f} s and is kept for {lifetime} s: use a longer lifetime if it pays."
         return Diagnosis(outcome, "expired", lost, advice, idle=idle)
     advice = "Send a conversation to one deployment, by its affinity key; failing that, the provider evicted it."
+    if reuse.chain.prompt.call.model.vendor is None and rules.style == "automatic":
+        advice = "If this model is Claude under another name, set model_aliases; if not, check that its host caches."
     return Diagnosis(outcome, "provider", lost, advice)
+
+
+def _first_seen_advice(reuse: Reuse, findings: tuple[Finding, ...]) -> str:
+    """Requests of one turn have no conversation to drift from, so these two faults show only here."""
+    chain, tools = reuse.chain, reuse.chain.prompt.tools
+    if findings and reuse.seen < chain.head - 1:
+        return (
+            f"If the {findings[0].kind} in {findings[0].path} differs between requests, move it into the user message."
+        )
+    if tools and chain.tools is not tools.stable and reuse.seen < 0:
+        return "These tools went unsorted: if their order differs between requests, let the middleware sort them."
+    return "Nothing to do: no earlier request left a prefix to reuse."
 
 
 def _enough_by_estimate(reuse: Reuse, position: int, reusable: int, usage: Usage) -> float:

@@ -38,7 +38,9 @@ def first_difference(old: Branch, new: Branch, chain: Chain, *, last_message: bo
     """`chain` is the new request's. The old one's last message counts only on request: clients often redo it."""
     if old.model != new.model:
         return Difference("model", "model", "model_switch", old.model, new.model)
-    if old.tools_forwarded != new.tools_forwarded:
+    # Forcing a lone tool stops us sorting its properties. Then it is the parameter that the client changed.
+    forced = old.tools_sent == new.tools_sent and old.parameters.get("tool_choice") != new.parameters.get("tool_choice")
+    if old.tools_forwarded != new.tools_forwarded and not forced:
         return _in_tools(old, new)
     # The server holds the system messages of a history that it keeps.
     if old.system != new.system and (old.system_field != new.system_field or not chain.prompt.call.server_history):
@@ -71,7 +73,8 @@ def _in_tools(old: Branch, new: Branch) -> Difference:
         ("tools_reordered", [now[2] for was, now in zip(old.tools, new.tools, strict=False) if was[1] != now[1]]),
     )
     cause, places = next((pair for pair in candidates if pair[1]), ("schema_reordered", []))
-    previous, current = (branch.tools_sent or bytes(8) for branch in (old, new))
+    ours = old.tools_sent == new.tools_sent  # only one of the two was sorted
+    previous, current = ((each.tools_forwarded if ours else each.tools_sent) or bytes(8) for each in (old, new))
     return Difference("tools", f"tools[{places[0]}]" if places else "tools", cause, previous, current)
 
 

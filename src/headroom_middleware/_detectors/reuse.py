@@ -14,6 +14,7 @@ LOOKBACK = 20  # blocks that Claude searches behind a marker
 _FIRST_BLOCKS = 12
 _LAST_BLOCKS = 24
 _TURNS = 8
+_LOCAL_TURNS = 128  # this process's own memory is cheap to ask
 _BYTES_PER_TOKEN = 4
 _MOMENT = 2.0  # seconds
 _FORKS_RECALLED = 6 * 3600
@@ -34,7 +35,7 @@ class Reuse:
         self.forks = False  # whether it goes on from elsewhere than the end of its last request
 
     def keys(self) -> list[bytes]:
-        positions = concatenate(self.chain.head_ends, self._last_positions(), self._earlier_positions())
+        positions = concatenate(self.chain.head_ends, self._last_positions(), self._earlier_positions(_TURNS))
         return [LINK + self.chain.link(at) for at in positions]
 
     def _last_positions(self) -> range:
@@ -42,9 +43,9 @@ class Reuse:
         end = len(self.chain.blocks)
         return range(end - 1, max(self.chain.head, end - _LAST_BLOCKS) - 1, -1)
 
-    def _earlier_positions(self) -> list[int]:
+    def _earlier_positions(self, most_turns: int) -> list[int]:
         head, recent = self.chain.head, len(self.chain.blocks) - _LAST_BLOCKS
-        turns = {at - back for at in self.chain.turn_ends(_TURNS) for back in (0, 1)}
+        turns = {*self.chain.turn_ends(most_turns), *(at - 1 for at in self.chain.turn_ends(_TURNS))}
         return sorted((at for at in {*turns, *range(head, head + _FIRST_BLOCKS)} if head <= at < recent), reverse=True)
 
     def recall(self) -> None:
@@ -56,7 +57,7 @@ class Reuse:
                 if link.lifetime and not (lapsed := lapsed or self.now - link.cached > link.lifetime):
                     self.live = at
         if self._recall_history(self._last_positions(), lapsed) and len(chain.blocks) - chain.head > _LAST_BLOCKS:
-            self._recall_history(self._earlier_positions(), lapsed)
+            self._recall_history(self._earlier_positions(_LOCAL_TURNS), lapsed)
         self.turns_since = chain.turns_after(self.seen, _TURNS)
         self.continues = self.seen >= chain.head and self.turns_since > 0
         if self.continues:

@@ -14,6 +14,7 @@ _FIELDS = {
     "cache_key": rb"prompt_cache_key",
 }
 _WANTED_A_STRING = re.compile(rb"string_type|type_error\.str|(?:valid|be a|expected|type) [`'\"]?str(?:ing)?\b", re.I)
+_RESPELLED_FIELDS = re.compile(rb"\b(?:content|system)\b")
 _ESCAPE = re.compile(rb"\\(?:u[0-9a-fA-F]{4}|.)")
 
 
@@ -37,10 +38,11 @@ class HeldAnswer:
                 body = zlib.decompressobj(47).decompress(body, MAX_HELD_BYTES)
         text = _ESCAPE.sub(b" ", body)  # or "\ncache_control" would be no whole word
         named = [edit for edit, name in _FIELDS.items() if edit in edits and re.search(rb"\b%b\b" % name, text)]
+        # A typed model's complaint may echo its input, markers and all, or name only the string that it wanted.
+        wanted_a_string = "respelled" in edits and _WANTED_A_STRING.search(text)
+        if wanted_a_string and (named or self._status == 422 or _RESPELLED_FIELDS.search(text)):
+            return ("respelled",)
         if self._status != 422 and not named:
             return ()
-        # A typed model's complaint echoes its input, markers and all.
-        if "respelled" in edits and _WANTED_A_STRING.search(text):
-            return ("respelled",)
         # To pause the sorting would change every live prefix, so it is blamed last.
         return tuple(named[:1] or [edit for edit in edits if not edit.endswith("_order")]) or edits

@@ -9,6 +9,7 @@ from opentelemetry.trace import NoOpTracerProvider
 
 from headroom_middleware import configure_opentelemetry
 
+from ..core import checked_settings
 from ..terminal import open_console
 from .gateways import Settings, fastapi_gateway, flask_gateway
 from .report import report
@@ -20,6 +21,7 @@ _ENDPOINT_VARIABLES = [f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT" for signal in ("",
 
 
 def run(arguments: argparse.Namespace) -> int:
+    checked_settings({})
     console = open_console(_WIDTH)
     exporting = any(os.environ.get(name) for name in _ENDPOINT_VARIABLES)
     if exporting:

@@ -63,7 +63,7 @@ def _absorbed(first: Difference, remaining: Difference | None) -> Difference:
     """It is charged only with what the sort wins back."""
     if remaining is None:
         return replace(first, absorbed=True)
-    won = min(first.tokens_lost, max(0, remaining.shared_tokens - first.shared_tokens))
+    won = max(0, first.tokens_lost - remaining.tokens_lost)
     cost = first.cost_lost and first.cost_lost * won / first.tokens_lost
     return replace(first, absorbed=True, tokens_lost=won, cost_lost=cost)
 

@@ -43,6 +43,8 @@ def nesting(site, framework, order, call):
 @pytest.mark.parametrize("call", ["handler", "stream"])
 @pytest.mark.parametrize("order", [*ORDERS, "built_in"])
 def test_under_fastapi(fastapi, order, call):
+    if order == "built_in":
+        pytest.importorskip("fastapi.telemetry", reason="this FastAPI has no tracing of its own")
     assert nesting(fastapi, "fastapi", order, call) == ["fastapi SERVER", "ours INTERNAL", "httpx CLIENT"]
 
 

@@ -34,7 +34,7 @@ class PromptReader:
             try:
                 if prompt := self._recall(outline, body, caller):
                     return outline.api, prompt
-            except (UnreadableError, ValueError, RecursionError):
+            except (UnreadableError, msgspec.DecodeError, ValueError, RecursionError):
                 pass  # what stands in the history's place is not one whole array, so the body has to be split
         try:
             data, outline = self._outline(body, route, caller)

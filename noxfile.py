@@ -8,6 +8,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = ".[demo,redis]"
+LITELLM_VERSION = ">=1.114"  # so that a conflict of dependencies fails, and does not pick an ancient one
 PYTEST = ("pytest", "--numprocesses", "auto", "--maxprocesses", "4")
 
 
@@ -67,7 +68,7 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def bench_litellm(session: nox.Session) -> None:
     """Time LiteLLM's marker hook and the middleware in one run."""
-    session.install("-e", ".", "litellm")
+    session.install("-e", ".", f"litellm{LITELLM_VERSION}")
     session.run("python", "-m", "tests.benchmarks.litellm_hook", env={"LITELLM_LOCAL_MODEL_COST_MAP": "true"})
 
 
@@ -95,7 +96,7 @@ def fuzz(session: nox.Session) -> None:
 @nox.session
 def litellm(session: nox.Session) -> None:
     """Test the middleware inside a real LiteLLM proxy."""
-    session.install("-e", ".[demo]", "litellm[proxy]", "anthropic", "hypothesis", "pytest")
+    session.install("-e", ".[demo]", f"litellm[proxy]{LITELLM_VERSION}", "anthropic", "hypothesis", "pytest")
     session.run("pytest", "tests/optional/test_litellm.py", *session.posargs)
 
 

@@ -36,7 +36,7 @@ def main():
         sources = {
             "wheel": next(dist.glob("*.whl")).as_uri(),
             "sdist": next(dist.glob("*.tar.gz")).as_uri(),
-            "git": f"git+{ROOT.as_uri()}",  # the last commit
+            "git": ROOT.as_uri().replace("file://", "git+file://localhost"),  # the last commit; older pips need a host
         }
         for name, source in sources.items():
             check(source, Path(temporary, name))

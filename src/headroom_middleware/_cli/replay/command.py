@@ -50,4 +50,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _progress() -> Progress:
     count = TextColumn("Replayed {task.fields[requests]:,} requests")
     columns = count, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    hidden = not sys.stderr.isatty()
+    # Quiet as well, since rich before 14.3 ends a disabled bar with a blank line.
+    return Progress(*columns, console=Console(stderr=True, quiet=hidden), transient=True, disable=hidden)

@@ -8,7 +8,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = ".[demo,redis]"
-LITELLM_VERSION = ">=1.114"  # so that a conflict of dependencies fails, and does not pick an ancient one
+LITELLM_VERSION = ">=1.108"  # so that a conflict of dependencies fails, and does not pick an ancient one
 PYTEST = ("pytest", "--numprocesses", "auto", "--maxprocesses", "4")
 
 

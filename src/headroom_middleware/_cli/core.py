@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .._caller import identify
 from .._detectors.diagnosis import drift_advice
+from .._detectors.difference import common_length as common_length
 from .._detectors.difference import first_difference
 from .._detectors.drift import branch_of
 from .._models import WRITE_PRICES
@@ -53,7 +54,8 @@ def model_aliases() -> Mapping[str, str]:
     return checked_settings().model_aliases or {}
 
 
-def lay_out(call: Call, *, sort_tools: bool) -> Layout:
+def lay_out(call: Call) -> tuple[Layout, Layout]:
+    """As sent, and with the tools sorted."""
     settings = checked_settings()
     route, caller = Router(()).match(call.path), identify({}, settings)
     if route is None:
@@ -64,7 +66,12 @@ def lay_out(call: Call, *, sort_tools: bool) -> Layout:
         wrong_shape = f"not a well-formed {api_name(call.api)} request: a field has the wrong type, or it needs --api"
         raise Unreadable(_UNREADABLE.get(error.args[0], wrong_shape)) from None
     tools = prompt.tools
-    chain = Chain(api, prompt, caller.account, (tools.stable if sort_tools else tools.sent) if tools else None)
+    sent, stable = (tools.sent, tools.stable) if tools else (None, None)
+    return _layout(Chain(api, prompt, caller.account, sent)), _layout(Chain(api, prompt, caller.account, stable))
+
+
+def _layout(chain: Chain) -> Layout:
+    prompt = chain.prompt
     blocks = [
         Block(chain.path(at), each.digest, chain.link(at), chain.size(at)) for at, each in enumerate(chain.blocks)
     ]
@@ -74,7 +81,7 @@ def lay_out(call: Call, *, sort_tools: bool) -> Layout:
         [] if prompt.call.server_history else blocks[chain.head :],
         chain.rules.minimum,
         chain.rules.style == "automatic",
-        tools.left_alone if tools else None,
+        prompt.tools.left_alone if prompt.tools else None,
         chain,
     )
 

@@ -80,13 +80,13 @@ def _in_tools(old: Branch, new: Branch) -> Difference:
 
 def _in_system(old: Branch, new: Branch, chain: Chain) -> Difference:
     blocks = chain.prompt.system.blocks
-    index = _first_mismatch(*([digest for digest, _ in branch.system_blocks] for branch in (old, new)))
+    index = common_length(*([digest for digest, _ in branch.system_blocks] for branch in (old, new)))
     if index >= len(blocks):
         field = chain.api.system_field or chain.api.history_field
         return Difference("system", f"{field}[{index}]", "system_edited", old.system, new.system, index)
     block = blocks[index]
     old_lines = old.system_blocks[index][1] if index < len(old.system_blocks) else b""
-    line = min(_first_mismatch(old_lines, block.line_marks) // MARK_BYTES, len(block.line_offsets) - 1)
+    line = min(common_length(old_lines, block.line_marks) // MARK_BYTES, len(block.line_offsets) - 1)
     start, end = [*block.line_offsets[line : line + 2], block.block.size][:2]
     volatile = next((found.kind for found in block.findings if start <= found.byte_offset < end), None)
     return Difference(
@@ -99,7 +99,7 @@ def _in_messages(old: Branch, new: Branch, chain: Chain, last_message: bool) -> 
     count, expected = (old.messages, old.whole) if last_message else (old.messages - 1, old.settled)
     if chain.prompt.call.server_history or count <= 0 or (new.messages >= count and history.digest(count) == expected):
         return None
-    index = _first_mismatch(old.message_marks, new.message_marks) // MARK_BYTES
+    index = common_length(old.message_marks, new.message_marks) // MARK_BYTES
     if index == new.messages and not last_message:
         return None  # an earlier turn, sent again
     # If what now stands here stood later before, the messages between were cut.
@@ -110,6 +110,6 @@ def _in_messages(old: Branch, new: Branch, chain: Chain, last_message: bool) -> 
     return Difference("messages", path, "history_trimmed" if trimmed else "history_edited", old.whole, new.whole, index)
 
 
-def _first_mismatch(old: Sequence[object], new: Sequence[object]) -> int:
+def common_length(old: Sequence[object], new: Sequence[object]) -> int:
     pairs = enumerate(zip(old, new, strict=False))
     return next((index for index, (was, now) in pairs if was != now), min(len(old), len(new)))

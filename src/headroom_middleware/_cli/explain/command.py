@@ -77,4 +77,4 @@ def _side(name: str, record: Record, api: Api) -> Side:
     with _blaming(name):
         call = as_call(record, api)
         body = {**record.body, "model": call.model}
-        return Side(body, lay_out(call, sort_tools=False), lay_out(call, sort_tools=True))
+        return Side(body, *lay_out(call))

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .. import core
-from ..core import Block, Layout
+from ..core import Block, Layout, common_length
 from ..records import Json
 from ..settings import environment_notes
-from .excerpt import Excerpt, common_length, excerpt
+from .excerpt import Excerpt, excerpt
 from .texts import block_texts, text_at, texts_at, tool_texts
 
 BYTES_PER_TOKEN = 4

@@ -1,9 +1,9 @@
 """Cut two texts down to the first lines that differ."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
+from ..core import common_length
 from ..messages import clipped
 
 _CONTEXT_LINES = 2
@@ -19,11 +19,6 @@ class Excerpt:
     before: list[str]
     a: list[str]
     b: list[str]
-
-
-def common_length(a: Sequence[object], b: Sequence[object]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((index for index, (was, now) in pairs if was != now), min(len(a), len(b)))
 
 
 def excerpt(a: str | None, b: str | None) -> Excerpt:

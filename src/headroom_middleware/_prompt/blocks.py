@@ -4,7 +4,7 @@ import msgspec
 
 from .._apis.base import Api
 from .model import Carrier, Json
-from .splice import UnreadableError
+from .splice import UnreadableError, encode, encode_sorted
 
 # Its index, its canonical form (a tag and the rest, apart to save a copy), its number of images, how it takes a
 # marker, its markers' lifetimes, and its text.
@@ -19,9 +19,6 @@ _MARKER_FIELDS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 _USERS_OWN = frozenset({"input", "arguments", "input_schema", "parameters", "output_schema"})  # any key may be in these
 _USUAL_KEYS = frozenset({"type", "text", "id", "name", "input", "tool_use_id", "content", "is_error"})
 _FLAT = (str, type(None))
-
-_encode = msgspec.json.Encoder().encode
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 def read_parts(api: Api, message: Json, role: str, unmarkable_calls: set[str]) -> tuple[bytes, list[Part], bool]:
@@ -50,8 +47,8 @@ def read_parts(api: Api, message: Json, role: str, unmarkable_calls: set[str]) -
             else:
                 images = (_simplify_nested(block) if nests else 0) + (kind in _IMAGE_TYPES)
                 if "input" in block:  # the model reads a call's arguments in the order given
-                    block["input"] = msgspec.Raw(_encode(block["input"]))
-                tag, form = _OBJECT, _encode_sorted(block)
+                    block["input"] = msgspec.Raw(encode(block["input"]))
+                tag, form = _OBJECT, encode_sorted(block)
             parts.append((len(parts), tag, form, images, carrier, markers, text))
     elif content is not None:
         raise UnreadableError("wrong_shape")
@@ -65,7 +62,7 @@ def read_parts(api: Api, message: Json, role: str, unmarkable_calls: set[str]) -
     if markers := _take_markers(api, rest):
         last = parts[-1]
         parts[-1] = *last[:5], (last[5] or []) + markers, last[6]
-    return role.encode() + (_encode_sorted(rest) if rest else b""), parts, False
+    return role.encode() + (encode_sorted(rest) if rest else b""), parts, False
 
 
 def _simplify_nested(block: Json) -> int:

@@ -2,7 +2,6 @@
 
 from hashlib import sha256
 
-import msgspec
 from msgspec import Struct
 
 from .._apis.base import Api
@@ -10,9 +9,7 @@ from .._caller import Caller, session_in_body
 from .._models import MAX_NAME_LENGTH, identify
 from .._routes import Match
 from .model import MARK_BYTES, Call, Json
-from .splice import SEED, Span, UnreadableError, expect, fingerprint, members, parse
-
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+from .splice import SEED, Span, UnreadableError, encode_sorted, expect, fingerprint, members, parse
 
 
 class Part(Struct, gc=False):
@@ -83,10 +80,10 @@ def _read_call(fields: Json, route: Match, caller: Caller, aliases: dict[str, st
     }
     for name, level in api.parameters.items():
         if (value := fields.get(name)) is not None and value != api.parameter_defaults.get(name):
-            parameters[name] = sha256(_encode_sorted(value)).digest()[:MARK_BYTES]
+            parameters[name] = sha256(encode_sorted(value)).digest()[:MARK_BYTES]
             salts[level] += name.encode() + parameters[name]
     if server_history := api.server_history(fields):  # the same words mean something else after another history
-        salts["messages"] += _encode_sorted(server_history)
+        salts["messages"] += encode_sorted(server_history)
     return api, Call(
         fields,
         requested,

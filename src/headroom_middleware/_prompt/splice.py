@@ -28,6 +28,8 @@ fingerprint, SEED = xxh3_128_intdigest, secrets.randbits(64)
 
 parse = msgspec.json.Decoder().decode
 parse_object = msgspec.json.Decoder(dict).decode
+encode = msgspec.json.Encoder().encode
+encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 class Slot(msgspec.Struct, gc=False):

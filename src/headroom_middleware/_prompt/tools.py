@@ -6,9 +6,9 @@ from itertools import accumulate
 import msgspec
 
 from .._apis.base import Api
-from .._stabilizers.tool_order import StableTool, ToolPolicy, encode, stabilize
+from .._stabilizers.tool_order import StableTool, ToolPolicy, stabilize
 from .model import MARK_BYTES, OPENING_BYTES, Toolbox, ToolLayout
-from .splice import UnreadableError, apply, member_slot, objects
+from .splice import UnreadableError, apply, encode, member_slot, objects
 
 # For digests only: 1e-05 and 0.00001 are one number to the provider.
 _parse_decimals = msgspec.json.Decoder(float_hook=float).decode

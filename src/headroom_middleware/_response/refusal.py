@@ -4,6 +4,8 @@ import re
 import zlib
 from contextlib import suppress
 
+from .tap import GZIP_OR_ZLIB
+
 MAX_HELD_BYTES = 64 * 1024
 
 # The most particular first: a complaint about a lifetime names `cache_control` too.
@@ -35,7 +37,7 @@ class HeldAnswer:
         body = bytes(self._body)
         if self._compressed:
             with suppress(zlib.error):
-                body = zlib.decompressobj(47).decompress(body, MAX_HELD_BYTES)
+                body = zlib.decompressobj(GZIP_OR_ZLIB).decompress(body, MAX_HELD_BYTES)
         text = _ESCAPE.sub(b" ", body)  # or "\ncache_control" would be no whole word
         named = [edit for edit, name in _FIELDS.items() if edit in edits and re.search(rb"\b%b\b" % name, text)]
         # A typed model's complaint may echo its input, markers and all, or name only the string that it wanted.

@@ -8,7 +8,7 @@ from .._apis.base import Api
 from .framing import AwsEventStream, EventStream, JsonBody
 from .usage import Usage
 
-_GZIP_OR_ZLIB = 47  # by its header
+GZIP_OR_ZLIB = 47  # by its header
 _INFLATE_STEP = 256 * 1024
 _MAX_INFLATION = 200  # times the compressed size, past the first 16 MiB
 _FREE_INFLATION = 16 * 2**20
@@ -48,7 +48,7 @@ def ignore(chunk: bytes) -> None:
 class _Inflater:
     def __init__(self, feed: Callable[[bytes], None]) -> None:
         self._feed = feed
-        self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+        self._stream = zlib.decompressobj(GZIP_OR_ZLIB)
         self._allowance = _FREE_INFLATION
 
     def feed(self, chunk: bytes) -> None:
@@ -62,7 +62,7 @@ class _Inflater:
                 self._feed(piece)
                 chunk = self._stream.unconsumed_tail
                 if self._stream.eof:  # some servers compress each event by itself
-                    chunk, self._stream = self._stream.unused_data, zlib.decompressobj(_GZIP_OR_ZLIB)
+                    chunk, self._stream = self._stream.unused_data, zlib.decompressobj(GZIP_OR_ZLIB)
                     self._allowance -= len(chunk)  # it was copied
                 if not piece and not chunk:
                     return

@@ -7,11 +7,8 @@ from msgspec import Struct
 
 from .._apis.base import Api
 from .._prompt.model import Json
-from .._prompt.splice import UnreadableError, expect
+from .._prompt.splice import UnreadableError, encode, encode_sorted, expect
 from .schema_order import sort_tool_keys
-
-encode = msgspec.json.Encoder().encode
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 # A decimal stays the text that it was, so that no float rounds it.
 _parse_exactly = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
@@ -41,7 +38,7 @@ def stabilize(api: Api, tool: Json, definition: Json, position: int, policy: Too
         raise UnreadableError("wrong_shape")
     if tool.get("type") == "namespace":
         tool = definition = {**tool, "tools": _stable_members(api, expect(tool.get("tools"), list), policy)}
-    stable = canonical = _encode_sorted(tool)
+    stable = canonical = encode_sorted(tool)
 
     keep_properties = forced or policy.sort_schemas == "keep_properties" or api.is_strict(strict)
     if policy.sort_schemas == "off":

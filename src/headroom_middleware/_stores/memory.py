@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 from lru import LRU
 
 from .._memo import Memo
+from .._quota import Quota
 from .records import Conversation, Habits, Link, Record, Refusals
 
 Kind = TypeVar("Kind", Link, Conversation, Habits, Refusals)
@@ -63,13 +64,11 @@ class Memory:
         self.refusals = Table[Refusals](1024, 2048)
         self.conversations = Table[Conversation](14 * _MIB, 18 * _MIB, _conversation_bytes)
         self.habits = Table[Habits](2 * _MIB, 6 * _MIB, _habits_bytes)
-        self._promotions: LRU[tuple[bytes, float], int] = LRU(4096)
+        self._promotions = Quota(_PROMOTION_PERIOD, 4096)
 
     def may_promote(self, caller: bytes, now: float) -> bool:
         """Whether one more of this caller's conversations may count as busy, so that no caller fills that tier."""
-        key = caller, now // _PROMOTION_PERIOD
-        count = self._promotions[key] = self._promotions.get(key, 0) + 1
-        return count <= _PROMOTIONS
+        return self._promotions.take(caller, now, _PROMOTIONS)
 
     def refresh(self, fetched: dict[bytes, Record]) -> None:
         """Take in other workers' records, but not over a later one of ours that is still on its way to the store."""

@@ -4,8 +4,7 @@ import logging
 import traceback
 from threading import Lock
 
-from lru import LRU
-
+from .._quota import Quota
 from .._result import Finding
 from .._stabilizers.refusals import PAUSE
 from . import SCOPE
@@ -23,14 +22,12 @@ _VOLATILE_LINES = 50  # in a period
 class Log:
     def __init__(self) -> None:
         self._said: set[object] = set()
-        self._lines: LRU[object, int] = LRU(1024)
+        self._lines = Quota(_PERIOD, 1024)
         self._lock = Lock()
 
     def _has_room(self, topic: object, now: float, most: int) -> bool:
-        key = topic, now // _PERIOD
         with self._lock:
-            count = self._lines[key] = self._lines.get(key, 0) + 1
-        return count <= most
+            return self._lines.take(topic, now, most)
 
     def _first_time(self, topic: object) -> bool:
         first = topic not in self._said

@@ -5,20 +5,21 @@ from collections.abc import Callable
 from time import perf_counter, time_ns
 from typing import TypeVar, TypeVarTuple
 
-from . import _caller, _gate
-from ._analysis import Analysis
-from ._budget import PROCESS_BUDGET
-from ._pipeline import Pipeline
-from ._prompt.splice import UnreadableError
-from ._response.refusal import HeldAnswer
-from ._response.tap import Tap, ignore
-from ._response.usage import Usage
-from ._result import Result
-from ._routes import Match
-from ._settings import Headers
-from ._stores.records import Record
+from ._apis.routes import Match
+from ._engine import Pipeline
+from ._memory.budget import PROCESS_BUDGET
+from ._model.caller import Headers
+from ._model.json import UnreadableError
+from ._model.records import Record
+from ._model.result import Result
+from ._model.usage import Usage
+from ._stages import caller as _caller
+from ._stages import gate as _gate
+from ._stages.analysis import Analysis
+from ._stages.refusal import HeldAnswer
 from ._telemetry.report import Report
 from ._telemetry.spans import RequestSpan
+from ._wire.response.tap import Tap, ignore
 
 RESULT_KEY = "headroom"
 ACTIVE_KEY = "headroom.active"  # there while a middleware has the request, so that wrapping twice acts once

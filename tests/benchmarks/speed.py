@@ -26,9 +26,10 @@ from rich.console import Console
 from rich.table import Table
 from starlette.middleware.cors import CORSMiddleware
 
-from headroom_middleware import HeadroomMiddleware, _gate
-from headroom_middleware._detectors.volatile import scan
+from headroom_middleware import HeadroomMiddleware
 from headroom_middleware._settings import load_settings
+from headroom_middleware._stages import gate
+from headroom_middleware._wire.volatile import scan
 from tests.benchmarks.timing import added, against_orjson, answering, conversation, provider, seconds, timed
 from tests.placement.workloads import START, prose
 
@@ -150,7 +151,7 @@ async def volatile_scan(wrap):
 
 async def gate(wrap):
     headers = {"authorization": "Bearer sk-virtual-" + "a" * 40, "user-agent": "OpenAI/Python 3.76.1"}
-    return min(timeit.repeat(partial(_gate.classify, headers, load_settings({})), number=2000)) / 2000 * 1e6
+    return min(timeit.repeat(partial(gate.classify, headers, load_settings({})), number=2000)) / 2000 * 1e6
 
 
 FIGURES = [

@@ -12,23 +12,21 @@ PACKAGE = f"{Path(headroom_middleware.__file__).parent}/"
 # The only private names that these tests know. Every other function is a stage's, and must be safe to fail.
 NOT_STAGES = (
     # The shells and the guard, which are what catches a stage's fault.
-    "_asgi.py",
-    "_wsgi.py",
-    "_wsgi_input.py",
+    "_shells/",
     "_exchange.py",
-    "_pipeline.py",
+    "_engine.py",
     # What they call outside the guard: counting bytes, matching a path, making a span current.
-    "_budget.py",
-    "_routes.py",
-    "_response/refusal.py:HeldAnswer.__init__",
-    "_response/refusal.py:HeldAnswer.add",
+    "_memory/budget.py",
+    "_apis/routes.py",
+    "_stages/refusal.py:HeldAnswer.__init__",
+    "_stages/refusal.py:HeldAnswer.add",
     "_telemetry/report.py",
     "_telemetry/spans.py:RequestSpan.attach",
     "_telemetry/spans.py:RequestSpan.detach",
     "_telemetry/spans.py:server_span_may_follow",
     "_telemetry/spans.py:restored_context",
     # Called by the event loop, outside any request.
-    "_stores/redis.py:_LoopReader._settle",
+    "_memory/redis.py:_LoopReader._settle",
     # Not the library.
     "_cli/",
 )

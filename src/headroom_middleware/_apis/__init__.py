@@ -1,7 +1,7 @@
 """One file for each wire format: where its parts are, how it is marked, how it reports usage."""
 
+from .._model.api import Api
 from .anthropic import AnthropicMessages
-from .base import Api
 from .bedrock import BedrockInvoke
 from .chat import ChatCompletions
 from .responses import Responses

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from .._models import CacheRules, Model
-from .._prompt.model import Carrier, Json
-from .._prompt.splice import UnreadableError, expect
-from .._response.usage import Usage, child, children
-from .base import Api, Level
+from .._model.api import Api, Level
+from .._model.json import Json, UnreadableError, child, children, expect
+from .._model.models import CacheRules, Model
+from .._model.prompt import Carrier
+from .._model.usage import Usage
 
 # A type that we do not know passes its marker on: a refusal costs more than a shorter prefix.
 _MARKABLE = frozenset(

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from .._models import Model
-from .._prompt.model import Json
-from .._response.usage import Usage, child
+from .._model.json import Json, child
+from .._model.models import Model
+from .._model.usage import Usage
 from .anthropic import AnthropicMessages
 
 _METRICS = {

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar
 
-from .._models import Model
-from .._prompt.model import Carrier, Json
-from .._prompt.splice import expect
-from .._response.usage import Usage, child, children
+from .._model.api import Api, Level
+from .._model.json import Json, child, children, expect
+from .._model.models import Model
+from .._model.prompt import Carrier
+from .._model.usage import Usage
 from .anthropic import WRITES_BY_LIFETIME, AnthropicMessages, has_text
-from .base import Api, Level
 from .openai import OpenAIShaped, read_cache_details
 
 _COUNTS = {

@@ -2,11 +2,10 @@
 
 from typing import Any, ClassVar
 
-from .._models import CacheRules, Model
-from .._prompt.model import Json
-from .._prompt.splice import expect
-from .._response.usage import Usage, child
-from .base import Api
+from .._model.api import Api
+from .._model.json import Json, child, expect
+from .._model.models import CacheRules, Model
+from .._model.usage import Usage
 
 _FIRST_WITH_BREAKPOINTS = (5, 6)
 _BREAKPOINT_TTL = 1800

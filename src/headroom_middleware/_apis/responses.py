@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from .._models import Model
-from .._prompt.model import Carrier, Json
-from .._prompt.splice import expect
-from .._response.usage import Usage, child, children
-from .base import Api, Level
+from .._model.api import Api, Level
+from .._model.json import Json, child, children, expect
+from .._model.models import Model
+from .._model.prompt import Carrier
+from .._model.usage import Usage
 from .openai import OpenAIShaped, read_cache_details
 
 _HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "tool_search_call")

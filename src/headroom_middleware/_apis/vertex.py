@@ -1,6 +1,6 @@
 """Claude on Vertex AI: the Messages body, with the model in the path."""
 
-from .._models import Model
+from .._model.models import Model
 from .anthropic import AnthropicMessages
 
 

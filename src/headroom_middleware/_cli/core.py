@@ -5,19 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._caller import identify
-from .._detectors.diagnosis import drift_advice
-from .._detectors.difference import common_length as common_length
-from .._detectors.difference import first_difference
-from .._detectors.drift import branch_of
-from .._models import WRITE_PRICES
-from .._prices import Prices
-from .._prompt.chain import Chain
-from .._prompt.reader import PromptReader
-from .._prompt.splice import UnreadableError
-from .._result import Drift
-from .._routes import Router
-from .._settings import Settings, load_settings
+from .._apis.routes import Router
+from .._model.chain import Chain
+from .._model.json import UnreadableError
+from .._model.models import WRITE_PRICES
+from .._model.result import Drift
+from .._model.settings import Settings
+from .._settings import load_settings
+from .._stages.caller import identify
+from .._stages.diagnose import drift_advice
+from .._stages.difference import common_length as common_length
+from .._stages.difference import first_difference
+from .._stages.drift import branch_of
+from .._stages.price import Prices
+from .._wire.reader import PromptReader
 from .calls import Call, api_name
 from .messages import Trouble
 from .records import Unreadable

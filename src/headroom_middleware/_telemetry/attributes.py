@@ -4,9 +4,9 @@ from typing import Any
 
 from opentelemetry.trace import Span
 
-from .._analysis import Analysis
-from .._placement.marker import Wish
-from .._result import Drift
+from .._model.result import Drift
+from .._stages.analysis import Analysis
+from .._stages.placement.marker import Wish
 from .report import Report
 
 Attributes = dict[str, Any]

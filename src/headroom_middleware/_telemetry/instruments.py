@@ -3,7 +3,7 @@
 from opentelemetry import metrics
 from opentelemetry.metrics import MeterProvider
 
-from .._prices import Prices
+from .._stages.price import Prices
 from .._version import VERSION
 from . import SCOPE, watch_for_provider
 from .attributes import MAX_VALUE_LENGTH, Attributes

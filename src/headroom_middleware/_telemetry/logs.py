@@ -4,9 +4,9 @@ import logging
 import traceback
 from threading import Lock
 
-from .._quota import Quota
-from .._result import Finding
-from .._stabilizers.refusals import PAUSE
+from .._memory.pauses import PAUSE
+from .._memory.quota import Quota
+from .._model.result import Finding
 from . import SCOPE
 from .attributes import MAX_VALUE_LENGTH
 from .report import Report

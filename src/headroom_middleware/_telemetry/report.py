@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from .._analysis import Analysis
-from .._detectors.diagnosis import Diagnosis
-from .._gate import Auth
-from .._response.usage import Usage
-from .._result import Result
-from .._routes import Match
+from .._apis.routes import Match
+from .._model.result import Result
+from .._model.usage import Usage
+from .._stages.analysis import Analysis
+from .._stages.diagnose import Diagnosis
+from .._stages.gate import Auth
 
 
 class Report(Struct):

@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import SpanKind, StatusCode, TracerProvider
 
-from .._settings import Headers
+from .._model.caller import Headers
 from .._version import VERSION
 from . import SCOPE, watch_for_provider
 from .attributes import add_events, closing_attributes, opening_attributes

@@ -1,0 +1,81 @@
+"""Which paths carry model calls."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+from urllib.parse import unquote
+
+from msgspec import Struct
+
+from .._model.api import Api
+from . import APIS
+
+_MAX_REMEMBERED_PATH = 512
+_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Treat POSTs whose path ends with `pattern`, a regular expression, as calls to `api`.
+
+    A group named `model` gives the model. `provider` says where the gateway sends these calls.
+    """
+
+    pattern: str
+    api: str
+    provider: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.api not in APIS:
+            raise ValueError(f"routes: api must be one of {', '.join(APIS)}, not {self.api!r}")
+        if not isinstance(self.provider, str | None):
+            raise ValueError(f"routes: provider must be a string, not {self.provider!r}")
+        try:
+            _ending(self.pattern)
+        except (re.error, TypeError) as error:
+            raise ValueError(f"routes: pattern {self.pattern!r} is not a regular expression: {error}") from None
+
+
+class Match(Struct, frozen=True):
+    api: Api
+    path: str
+    provider: str | None
+    model: str | None  # for a body that names none
+    key: bytes  # a digest of the path, which may be long
+
+
+class Router:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self._custom = [(_ending(route.pattern), APIS[route.api], route.provider) for route in routes]
+        self._built_in = [(api, _ending(api.path_pattern or "")) for api in APIS.values()]
+        self._endings = tuple(ending for api in APIS.values() for ending in api.path_endings)
+        self._remembered = lru_cache(maxsize=256)(self._match)
+
+    def match(self, path: str) -> Match | None:
+        return self._remembered(path) if len(path) <= _MAX_REMEMBERED_PATH else self._match(path)
+
+    def _match(self, path: str) -> Match | None:
+        for pattern, api, provider in self._custom:
+            if found := pattern.search(path):
+                return Match(api, path, provider, found.groupdict().get("model") or self._model(api, path), _key(path))
+        path = path.removesuffix("/")
+        if path.endswith(self._endings):
+            for api, pattern in self._built_in:
+                if path.endswith(api.path_endings) and (not api.path_pattern or pattern.search(path)):
+                    return Match(api, path, None, self._model(api, path), _key(path))
+        return None
+
+    @staticmethod
+    def _model(api: Api, path: str) -> str | None:
+        found = re.search(api.path_pattern, path) if api.path_pattern else _DEPLOYMENT.search(path)
+        return unquote(found[1]) if found else None
+
+
+def _key(path: str) -> bytes:
+    return sha256(path.encode(errors="replace")).digest()[:8]
+
+
+def _ending(pattern: str) -> re.Pattern[str]:
+    return re.compile("(?:" + pattern + r")/?\Z")

@@ -1,1 +1,0 @@
-"""What is noticed about a request. Nothing here edits one."""

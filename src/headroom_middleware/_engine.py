@@ -1,0 +1,53 @@
+"""What the requests of one middleware share."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ._apis.routes import Router
+from ._settings import load_settings
+from ._stages.analysis import State
+from ._stages.price import Prices
+from ._telemetry import SCOPE
+from ._telemetry.instruments import Instruments
+from ._telemetry.logs import Log
+from ._telemetry.spans import Spans
+from ._wire.reader import PromptReader
+
+if TYPE_CHECKING:
+    from ._memory.redis import RedisStore
+
+
+class Pipeline:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        try:
+            self.settings = settings = load_settings(options)
+            self.store = self._open_store(settings.store) if settings.store else None
+        except (TypeError, ValueError) as error:
+            # Starlette builds its middleware during lifespan start-up, whose errors uvicorn hides by default.
+            logging.getLogger(SCOPE).error("%s", error)
+            raise
+        self.match = Router(settings.routes).match
+        self.reader = PromptReader(settings)
+        self.state = State()
+        self.prices = Prices()
+        self.spans = Spans(settings.tracer_provider)
+        self.instruments = Instruments(settings.meter_provider, self.prices)
+        self.log = Log()
+
+    def _open_store(self, url: str) -> RedisStore:
+        try:
+            from ._memory.redis import RedisStore
+        except ModuleNotFoundError as error:
+            raise ValueError("store needs the Redis client: install the extra, headroom-middleware[redis]") from error
+        return RedisStore(url, self.settings.store_timeout, lambda error: self.report("store", error))
+
+    def report(self, stage: str, error: BaseException) -> None:
+        with suppress(Exception):  # if telemetry itself is at fault, there is nowhere left to say so
+            try:
+                self.instruments.error(stage)
+            finally:
+                self.log.error(stage, error)

@@ -1,0 +1,104 @@
+"""This process's memory. Every decision reads it; a shared store only refreshes it."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from lru import LRU
+
+from .._model.records import Conversation, Habits, Link, Record, Refusals
+from .._wire.memo import Memo
+from .quota import Quota
+
+Kind = TypeVar("Kind", Link, Conversation, Habits, Refusals)
+
+_MIB = 2**20
+_PROMOTIONS, _PROMOTION_PERIOD = 500, 600
+
+
+class Table(Generic[Kind]):
+    """The latest records, and a second tier for the busy ones among those that later records push out.
+
+    So a flood evicts only its own kind. Without `weigh` the tiers are capped by count.
+    """
+
+    def __init__(self, latest: int, rescued: int, weigh: Callable[[Kind], int] | None = None) -> None:
+        records: dict[bytes, Kind] = {}
+        busy: set[bytes] = set()
+
+        # Not methods: the garbage collector cannot see a cycle that runs through an `LRU`.
+        def forget(key: bytes, record: Kind) -> None:
+            busy.discard(key)
+            del records[key]
+
+        def rescue(key: bytes, record: Kind) -> None:
+            if key in busy:
+                second[key] = record
+            else:
+                del records[key]
+
+        second: Any = Memo(rescued, weigh, forget) if weigh else LRU(rescued, forget)
+        self._latest: Any = Memo(latest, weigh, rescue) if weigh else LRU(latest, rescue)
+        self._records: dict[bytes, Kind] = records
+        self._busy, self._rescued = busy, second
+        self.get: Callable[[bytes], Kind | None] = records.get
+
+    def put(self, key: bytes, record: Kind, busy: bool) -> None:
+        if key in self._records:
+            self._rescued.pop(key, None)
+        self._records[key] = record
+        (self._busy.add if busy else self._busy.discard)(key)
+        self._latest[key] = record
+
+    def demote(self, key: bytes) -> bool:
+        """Return whether the record was busy."""
+        was_busy = key in self._busy
+        self._busy.discard(key)
+        return was_busy
+
+
+class Memory:
+    """Write to it from one thread at a time."""
+
+    def __init__(self) -> None:
+        self.links = Table[Link](32_000, 40_000)  # some 500 bytes each
+        self.refusals = Table[Refusals](1024, 2048)
+        self.conversations = Table[Conversation](14 * _MIB, 18 * _MIB, _conversation_bytes)
+        self.habits = Table[Habits](2 * _MIB, 6 * _MIB, _habits_bytes)
+        self._promotions = Quota(_PROMOTION_PERIOD, 4096)
+
+    def may_promote(self, caller: bytes, now: float) -> bool:
+        """Whether one more of this caller's conversations may count as busy, so that no caller fills that tier."""
+        return self._promotions.take(caller, now, _PROMOTIONS)
+
+    def refresh(self, fetched: dict[bytes, Record]) -> None:
+        """Take in other workers' records, but not over a later one of ours that is still on its way to the store."""
+        tables: dict[type, Table[Any]]
+        tables = {Link: self.links, Conversation: self.conversations, Habits: self.habits, Refusals: self.refusals}
+        for key, theirs in fetched.items():
+            table = tables[type(theirs)]
+            ours = table.get(key[1:])
+            if theirs != ours and (ours is None or _written_at(theirs) >= _written_at(ours)):
+                table.put(key[1:], theirs, busy=False)
+
+
+def _written_at(record: Record) -> float:
+    if isinstance(record, Link):
+        return record.seen
+    if isinstance(record, Conversation):
+        return max((branch.seen for branch in record.branches), default=0)
+    if isinstance(record, Refusals):
+        return record.changed
+    return 0  # the store's habits sum up every worker's
+
+
+def _habits_bytes(habits: Habits) -> int:
+    return 200 + 750 * len(habits.tallies)
+
+
+def _conversation_bytes(conversation: Conversation) -> int:
+    total = 100
+    for branch in conversation.branches:
+        total += 700 + len(branch.message_marks) + 150 * len(branch.tools)
+        for _, lines in branch.system_blocks:
+            total += 150 + len(lines)
+    return total

@@ -1,0 +1,13 @@
+"""Who is calling."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+Headers = Mapping[str, str]  # by lower-case name
+
+
+class Caller(Struct, gc=False):
+    id: bytes  # a digest of the credential
+    key_prefix: str  # which provider's key it is, if any's
+    account: str  # the same for all who share one upstream cache

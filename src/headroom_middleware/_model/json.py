@@ -1,0 +1,38 @@
+"""JSON as clients and providers send it, and places in its text."""
+
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+Span = tuple[int, int]
+
+
+class Slot(msgspec.Struct, gc=False):
+    """Where a value can be added."""
+
+    start: int
+    end: int
+    template: bytes  # replaces those bytes, with the value for its `%b`
+    opening: tuple[int, bytes] | None = None  # what has to be inserted further up, and where
+
+
+class UnreadableError(Exception):
+    """The body is not one that we are sure of. The argument is the skip reason."""
+
+
+def expect(value: Any, kinds: type | tuple[type, ...]) -> Any:
+    if not isinstance(value, kinds):
+        raise UnreadableError("wrong_shape")
+    return value
+
+
+def child(parent: dict[str, Any], key: str) -> dict[str, Any]:
+    """The object under `key`, or an empty one: providers send null and worse."""
+    value = parent.get(key)
+    return value if type(value) is dict else {}
+
+
+def children(parent: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    value = parent.get(key)
+    return [item for item in value if type(item) is dict] if type(value) is list else []

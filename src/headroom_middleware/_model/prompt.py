@@ -1,0 +1,138 @@
+"""The common prompt model: tools, system blocks and history, in the provider's prefix order."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from .json import Json, Slot, Span
+from .models import CacheRules, Model
+from .result import Finding
+
+# What takes a block's marker: the block, the string once it is respelled as a block, or the message around it.
+Carrier = Literal["block", "string", "message"]
+
+MARK_BYTES = 4  # a short digest, enough to tell one line, tool or message from its neighbours
+OPENING_BYTES = 2048
+SHORT_TTL = 300
+LONG_TTL = 3600
+
+
+class Block(Struct, gc=False):
+    """One block of a message. In the history, `digest` and `size` cover all the history up to here."""
+
+    digest: bytes
+    size: int
+    message: int | None  # None in the top-level system field
+    part: int | None  # None where the content is a string
+    carrier: Carrier | None
+    slot: Slot | None = None  # from the start of its top-level field; found when it is first marked
+
+
+class Head(Struct, gc=False):
+    """The tools, as one block, and the system blocks, for one account and model."""
+
+    made_for: object
+    shape: bytes  # the same for heads with as many tools and blocks
+    blocks: list[Block]
+    links: list[bytes]
+    sizes: list[int]
+    ends: dict[int, bytes]  # the links at which another request is likely to part from this one
+    system_start: int
+    history_salt: bytes
+
+
+class SystemBlock(Struct, gc=False):
+    block: Block
+    path: str
+    line_marks: bytes
+    line_offsets: list[int]
+    findings: list[Finding]
+
+
+class System(Struct, gc=False):
+    blocks: list[SystemBlock] = []
+    markers: list[tuple[int, int]] = []  # the client's, as (block, lifetime)
+    opening: bytes = b""  # the first bytes of the canonical form
+    digest: bytes = bytes(8)
+    field_digest: bytes = bytes(8)  # without the leading messages
+    marks: list[tuple[bytes, bytes]] = []  # of the first blocks: a digest, and a mark for each line
+    findings: list[Finding] = []
+    weight: int = 1000  # roughly the memory that this holds
+    last_head: Head | None = None  # the next request with this system prompt is likely to have the same
+
+
+class Message(Struct, gc=False):
+    start: int  # offsets from the start of the array
+    end: int
+    fingerprint: int | None  # of the bytes from the end of the message before, unless the memo's key covers them
+    role: str
+    digest: bytes  # of the history up to here
+    blocks_end: int  # how many history blocks there are up to and including this message
+    opening_end: int
+    plain: bool  # see `read_parts`
+
+
+class History(Struct, gc=False):
+    """The message array. Its leading system messages are in `system`, and have no place in `blocks`."""
+
+    system: System
+    leading: int = 0
+    messages: list[Message] = []
+    blocks: list[Block] = []
+    marks: bytes = b""  # one for each message after the leading ones
+    turn_ends: list[int] = []  # the blocks after which the model answered: each was once the end of a request
+    markers: list[tuple[int, int]] = []
+    unmarkable_calls: set[str] = set()
+    opening: bytes = b""
+    first_image: int | None = None  # the message that holds it
+
+    def digest(self, count: int) -> bytes:
+        """Of the first `count` messages after the leading ones."""
+        return self.messages[self.leading + count - 1].digest if count > 0 else b""
+
+
+class ToolLayout(Struct, gc=False):
+    """A tool list in one order."""
+
+    digest: bytes
+    opening: bytes
+    slot: Slot | None  # in the last tool that can carry a marker
+
+
+class Toolbox(Struct, gc=False):
+    sent: ToolLayout
+    stable: ToolLayout
+    stable_bytes: bytes | None  # None when there is nothing to change
+    edits: tuple[str, ...]
+    left_alone: str | None  # why, when we may not sort
+    marks: list[tuple[bytes, bytes, int]]  # of each tool in the prefix, as sent: name, content, index
+    size: int
+    markers: list[int]
+
+
+class Call(Struct, gc=False):
+    """What a body says besides its tools, system prompt and history."""
+
+    fields: Json
+    requested_model: str
+    model: Model
+    provider: str
+    rules: CacheRules
+    parameters: dict[str, bytes]  # digests of the settings that are part of the prefix
+    salts: tuple[bytes, bytes, bytes]  # what the tools, the system prompt and the history each depend on
+    server_history: bool
+    follow_ups_must_match: bool
+    session: str | None
+    conversation: str | None  # the provider's name for one that it holds
+
+
+class Prompt(Struct, gc=False):
+    body: bytes
+    parsed: bytes  # `body`, unless that needed its lone surrogates masked
+    call: Call
+    tools: Toolbox | None
+    system: System
+    history: History
+    tools_span: Span
+    system_span: Span
+    history_start: int

@@ -1,0 +1,107 @@
+"""The records that a store holds: digests, counts and times, never text. Their JSON form is the Redis format."""
+
+from math import exp
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+# The first byte of a key that goes to the shared store says what it holds.
+LINK, CONVERSATION, HABITS, REFUSALS = b"l", b"c", b"h", b"r"
+STORED_NAMES = {LINK: b"link", CONVERSATION: b"conversation", HABITS: b"habits", REFUSALS: b"refusals"}
+EXPIRY = {LINK: 6 * 3600, CONVERSATION: 6 * 3600, HABITS: 24 * 3600, REFUSALS: 3600}
+
+# A tally is a row of sums, each fading with its own time constant in seconds. _placement/habits.py reads them.
+TALLY_SCALES = (30, 60, 2400, 400, 3000, 15000, 400, 3000, 15000, 400, 3000, 15000, 1200, 1200)
+
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Visit(Struct, gc=False):
+    """A use of a prefix, of which we wait to see whether another follows."""
+
+    families: tuple[bytes, ...]
+    kind: str
+    weight: Count
+
+
+class Link(Struct, gc=False, omit_defaults=True):
+    """One prefix, in one upstream account."""
+
+    seen: float
+    uses: Count = 1
+    lifetime: Count = 0  # of the provider's entry that ends here; 0 if there is none
+    cached: float = 0.0  # when that entry was last written or read
+    unmarked_by: str = ""  # whose choice it was that there is none
+    tokens: Count = 0
+    exact: bool = False  # the provider counted these tokens; otherwise they are its count shared out by size
+    visit: Visit | None = None
+    whole: bool = False  # the last request to send it ended here
+    forked: float = 0.0  # on a head: when a conversation under it last went on from elsewhere than its end
+
+    def is_live(self, now: float) -> bool:
+        return self.lifetime > 0 and now - self.cached <= self.lifetime
+
+
+class Branch(Struct, gc=False):
+    """What a conversation last sent along one line of history."""
+
+    seen: float
+    model: bytes
+    parameters: dict[str, bytes]
+    tools_sent: bytes
+    tools_forwarded: bytes
+    tools: list[tuple[bytes, bytes, int]]
+    system: bytes
+    system_field: bytes  # the same, without the leading system messages
+    system_blocks: list[tuple[bytes, bytes]]  # each block's digest, and a mark for each of its lines
+    messages: Count
+    message_marks: bytes
+    settled: bytes  # digest of every message but the last
+    whole: bytes
+    tokens: Count = 0
+
+
+class Conversation(Struct, gc=False):
+    branches: list[Branch]  # latest first
+
+
+class Tally(Struct, gc=False, array_like=True):
+    at: float
+    sums: Annotated[list[float], Meta(min_length=len(TALLY_SCALES), max_length=len(TALLY_SCALES))]
+
+    def as_of(self, now: float) -> list[float]:
+        if now <= self.at:
+            return self.sums
+        since = self.at - now
+        return [total and total * exp(since / scale) for total, scale in zip(self.sums, TALLY_SCALES)]  # noqa: B905
+
+    def plus(self, other: "Tally") -> "Tally":
+        """The order of additions does not matter, so workers can add to one tally."""
+        at = max(self.at, other.at)
+        return Tally(at, [mine + theirs for mine, theirs in zip(self.as_of(at), other.as_of(at))])  # noqa: B905
+
+
+class Habits(Struct, gc=False):
+    """How the prefixes of one prompt family come back, by kind."""
+
+    tallies: dict[str, Tally]
+
+
+class Refusals(Struct, gc=False):
+    """For one route and model, or one caller there. Each mapping is by edit."""
+
+    changed: float
+    accepted: dict[str, float] = {}  # when it last passed
+    paused: dict[str, float] = {}  # until when
+    strikes: dict[str, Count] = {}  # how many callers it has failed for since it last passed
+
+
+Record = Link | Conversation | Habits | Refusals
+RECORD_TYPES: dict[bytes, type[Record]] = {LINK: Link, CONVERSATION: Conversation, HABITS: Habits, REFUSALS: Refusals}
+
+
+class Writes(Struct):
+    """What one request leaves for the shared store."""
+
+    records: dict[bytes, Record] = {}
+    increments: dict[bytes, Habits] = {}

@@ -1,0 +1,238 @@
+"""The WSGI shell. It moves bytes and decides nothing."""
+
+from collections.abc import Callable, Iterable, Iterator
+from io import BytesIO
+from itertools import chain
+from time import time_ns
+from typing import Any, Unpack
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from .._engine import Pipeline
+from .._exchange import ACTIVE_KEY, RESULT_KEY, Exchange
+from .._settings import Options
+from .._stages.refusal import HeldAnswer
+from .._telemetry.spans import restored_context, server_span_may_follow
+from .wsgi_input import read_body, watched
+
+ResponseHeaders = list[tuple[str, str]]
+Write = Callable[[bytes], object]
+
+
+class HeadroomWSGIMiddleware:
+    """Make a WSGI gateway's prompts cache, and explain each miss. docs/settings.md describes the options."""
+
+    def __init__(self, app: WSGIApplication, **options: Unpack[Options]) -> None:
+        self.app = app
+        self._pipeline = Pipeline(options)
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if environ.get("REQUEST_METHOD") != "POST" or ACTIVE_KEY in environ:
+            return self.app(environ, start_response)
+        route = self._pipeline.match(environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", ""))
+        if route is None:
+            return self.app(environ, start_response)
+
+        exchange = Exchange(self._pipeline, route, _headers(environ))
+        environ[RESULT_KEY], environ[ACTIVE_KEY] = exchange.result, True
+        response = _Response(self.app, exchange, environ, start_response)
+        try:
+            body = read_body(exchange, environ)
+            response.begin(body, None if body is None else self._rewrite(exchange, body))
+        except BaseException as error:
+            response.close(error)
+            raise
+        return response
+
+    def _rewrite(self, exchange: Exchange, body: bytes) -> bytes | None:
+        keys, store, fetched = exchange.read(body), self._pipeline.store, None
+        if keys and store:
+            try:
+                fetched = store.fetch(keys)
+            except Exception as error:
+                exchange.failed("store", error)
+        return exchange.rewrite(fetched)
+
+
+def _headers(environ: WSGIEnvironment) -> dict[str, str]:
+    """Named as under ASGI. WSGI cannot tell `session_id` from `session-id`."""
+    return {
+        key.removeprefix("HTTP_").replace("_", "-").lower(): value
+        for key, value in environ.items()
+        if key.startswith(("HTTP_", "CONTENT_")) and isinstance(value, str)
+    }
+
+
+class _Response:
+    """The gateway's response. A class, since a generator that is closed before it starts cleans nothing up."""
+
+    def __init__(
+        self, app: WSGIApplication, exchange: Exchange, environ: WSGIEnvironment, start_response: StartResponse
+    ) -> None:
+        self._app, self._exchange, self._environ, self._start_response = app, exchange, environ, start_response
+        self._iterable: Iterable[bytes] = ()
+        self._chunks: Iterator[bytes] = iter(())
+        self._original: WSGIEnvironment | None = None  # the request to send instead, should ours be refused
+        self._held: _Held | None = None
+        self._in_call = False
+
+    def begin(self, body: bytes | None, edited: bytes | None) -> None:
+        environ, exchange = self._environ, self._exchange
+        if body is not None:
+            environ["wsgi.input"] = BytesIO(body)
+        if edited is not None:
+            self._original = dict(environ)
+            environ.pop("HTTP_TRANSFER_ENCODING", None)
+            environ["wsgi.input"], environ["CONTENT_LENGTH"] = BytesIO(edited), str(len(edited))
+            if "HTTP_CONTENT_LENGTH" in environ:
+                environ["HTTP_CONTENT_LENGTH"] = environ["CONTENT_LENGTH"]
+        if body is not None and server_span_may_follow():
+            environ["wsgi.input"] = watched(edited or body, self._start_span_late)
+            with restored_context():
+                self._call(environ)
+        else:
+            exchange.start_span()
+            self._in_span(self._call, environ)
+        if self._held:
+            self._in_span(self._judge, self._held)
+
+    def _start_span_late(self) -> None:
+        """The handler is reading its body, so the framework's span is open by now."""
+        if self._in_call and self._exchange.span is None:
+            self._exchange.report.started = time_ns()
+            if span := self._exchange.start_span():
+                span.attach()
+
+    def _call(self, environ: WSGIEnvironment) -> None:
+        self._in_call = True
+        try:
+            self._iterable = self._app(environ, self._start)
+        finally:
+            self._in_call = False
+        self._chunks = iter(self._iterable)
+
+    def _in_span(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """The server may run each step in another thread, so the span is made current for one at a time."""
+        span = self._exchange.span
+        if span is None:
+            return step(*arguments)
+        token = span.attach()
+        try:
+            return step(*arguments)
+        finally:
+            span.detach(token)
+
+    def _start(self, status: str, headers: ResponseHeaders, *exc_info: Any, **keywords: Any) -> Write:
+        code = int(status[:3]) if status[:3].isdecimal() else 0
+        named = {name.lower(): value for name, value in headers}
+        encoding = named.get("content-encoding", "")
+
+        def start() -> Write:
+            self._original = self._held = None
+            self._exchange.start_span()
+            self._exchange.respond(code, named.get("content-type", ""), encoding)
+            write = self._start_response(status, headers, *exc_info, **keywords)
+            return lambda chunk: write(self._tapped(chunk))
+
+        if self._original is None or not self._exchange.suspects(code):
+            return start()
+        held = self._held = _Held(HeldAnswer(code, bool(encoding)), start)
+        return lambda chunk: self._write_held(held, chunk)
+
+    def _write_held(self, held: "_Held", chunk: bytes) -> None:
+        if held.write:
+            held.write(chunk)
+        elif not held.refused:
+            held.chunks.append(chunk)
+            if held.answer.add(chunk):
+                self._give_verdict(held)
+                for piece in held.take():
+                    self._write_held(held, piece)
+
+    def _give_verdict(self, held: "_Held") -> None:
+        held.refused = self._exchange.should_retry(held.answer)
+        if not held.refused:
+            held.write = held.start()
+
+    def _judge(self, held: "_Held", *first: bytes) -> None:
+        """Read on until we know whether the held answer is the client's. If it is not, call the gateway again."""
+        if not held.refused:
+            try:
+                for chunk in chain(first, self._chunks):
+                    if self._held is not held:  # the gateway has started its response anew
+                        self._chunks = chain([chunk], self._chunks)
+                        return
+                    held.chunks.append(chunk)
+                    if held.answer.add(chunk):
+                        break
+            except Exception as error:  # the gateway's, which propagates after the answer that it gave
+                self._chunks = _raising(error)
+                if self._held is held and not held.refused:
+                    held.write = held.start()
+            if self._held is held and not held.refused:
+                self._give_verdict(held)
+        if held.refused and self._original:
+            environ, self._original, self._held = self._original, None, None
+            self._close_iterable()
+            self._call(environ)
+        else:
+            self._chunks = chain(held.take(), self._chunks)
+
+    def _tapped(self, chunk: bytes) -> bytes:
+        try:
+            self._exchange.feed(chunk)
+        except Exception as error:
+            self._exchange.tap_failed(error)
+        return chunk
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self
+
+    def __next__(self) -> bytes:
+        span = self._exchange.span
+        try:
+            if self._original is None and not (span and span.is_traced):
+                return self._tapped(next(self._chunks))
+            return self._tapped(self._in_span(self._next_judged))
+        except BaseException as error:
+            self._exchange.finish(None if isinstance(error, StopIteration) else error)
+            raise
+
+    def _next_judged(self) -> bytes:
+        chunk = next(self._chunks, None)
+        while self._held:  # `start_response` may come as late as this
+            self._judge(self._held, *([] if chunk is None else [chunk]))
+            chunk = next(self._chunks, None)
+        if chunk is None:
+            raise StopIteration
+        return chunk
+
+    def _close_iterable(self) -> None:
+        iterable, self._iterable = self._iterable, ()
+        if close := getattr(iterable, "close", None):
+            close()
+
+    def close(self, error: BaseException | None = None) -> None:
+        try:
+            self._in_span(self._close_iterable)
+        finally:
+            self._environ.pop(ACTIVE_KEY, None)
+            self._exchange.finish(error)
+
+
+def _raising(error: Exception) -> Iterator[bytes]:
+    yield from ()
+    raise error
+
+
+class _Held:
+    """An answer that the server has not been told of."""
+
+    def __init__(self, answer: HeldAnswer, start: Callable[[], Write]) -> None:
+        self.answer, self.start = answer, start
+        self.chunks: list[bytes] = []
+        self.refused = False
+        self.write: Write | None = None
+
+    def take(self) -> list[bytes]:
+        chunks, self.chunks = self.chunks, []
+        return chunks

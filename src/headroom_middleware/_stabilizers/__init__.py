@@ -1,1 +1,0 @@
-"""The edits that make equal prompts equal bytes."""

@@ -1,0 +1,1 @@
+"""The steps of a request, each a function from values to values."""

@@ -1,0 +1,24 @@
+"""OpenAI's `prompt_cache_key`, which steers requests that can share a cache to the same machine."""
+
+import re
+from hashlib import sha256
+
+from .._model.prompt import OPENING_BYTES, Prompt, ToolLayout
+
+FIELD = "prompt_cache_key"
+
+_MAX_LENGTH = 64
+_UNSAFE = re.compile(r"[^a-z0-9.-]")
+
+
+def cache_key(prompt: Prompt, tools: ToolLayout | None, session: str | None) -> str | None:
+    call = prompt.call
+    if call.fields.get(FIELD) is not None:
+        return None
+    if session is not None:
+        source = session.encode(errors="replace")
+    elif call.fields.get("user") or call.server_history:
+        return None  # `user` already buckets the cache, and a server's history hides the prefix from us
+    else:
+        source = ((tools.opening if tools else b"") + prompt.system.opening + prompt.history.opening)[:OPENING_BYTES]
+    return f"{sha256(source).hexdigest()[:32]}_{_UNSAFE.sub('-', call.model.family)}"[:_MAX_LENGTH]

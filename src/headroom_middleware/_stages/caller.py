@@ -1,0 +1,61 @@
+"""Who is calling: the credential, the upstream account whose cache it uses, and the conversation it names."""
+
+import re
+from hashlib import sha256
+
+from .._model.caller import Caller, Headers
+from .._model.prompt import Call
+from .._model.settings import Settings
+
+_PROVIDER_KEYS = ("sk-ant-", "sk-proj-", "sk-svcacct-", "sk-or-", "gsk_", "xai-", "AIza")
+_SIGNING_KEY = re.compile(r"Credential=([^/,]+)")
+_SESSION_HEADERS = (
+    "x-session-id",
+    "x-claude-code-session-id",
+    "x-litellm-session-id",
+    "session-id",
+    "session_id",
+    "thread-id",
+    "conversation_id",
+    "conversation-id",
+    "helicone-session-id",
+    "x-session-affinity",
+)
+_NAMES_A_SESSION = re.compile("session|thread-id|conversation|litellm-trace")
+
+
+def identify(headers: Headers, settings: Settings) -> Caller:
+    secret = _credential(headers)
+    hashed = sha256(secret.encode(errors="replace")).digest()[:12]
+    prefix = next(filter(secret.startswith, _PROVIDER_KEYS), "")
+    scope = settings.cache_scope
+    if callable(scope) and (named := scope(headers)) is not None:
+        return Caller(hashed, prefix, f"named {named}")
+    own_account = scope == "credential" or (scope != "gateway" and prefix)
+    return Caller(hashed, prefix, hashed.hex() if own_account else "gateway")
+
+
+def _credential(headers: Headers) -> str:
+    authorization = headers.get("authorization", "")
+    if authorization.startswith("AWS4-") and (key := _SIGNING_KEY.search(authorization)):
+        return key[1]  # the rest changes with every request
+    if authorization[:7].lower() == "bearer ":
+        authorization = authorization[7:].strip()
+    return headers.get("x-api-key") or headers.get("api-key") or authorization or headers.get("x-goog-api-key", "")
+
+
+def session_id(headers: Headers, call: Call) -> str | None:
+    # OpenRouter's field outranks any header.
+    if (call.session and "session_id" in call.fields) or not _NAMES_A_SESSION.search("\n".join(headers)):
+        return call.session
+    vendors = (name for name in headers if name.startswith("x-") and name.endswith("-session-id"))
+    named = map(headers.get, (*_SESSION_HEADERS, *(name for name in vendors if "parent" not in name)))
+    return next(filter(None, named), call.session) or headers.get("x-litellm-trace-id") or None
+
+
+def subagent_id(headers: Headers) -> str:
+    return headers.get("x-claude-code-agent-id") or headers.get("thread-id", "")
+
+
+def digest(*texts: str) -> bytes:
+    return sha256("\0".join(texts).encode(errors="replace")).digest()

@@ -1,0 +1,76 @@
+"""Whose requests may be rewritten."""
+
+import re
+
+from msgspec import Struct
+
+from .._apis.anthropic import MATCHED_BETAS
+from .._model.caller import Headers
+from .._model.prompt import Call
+from .._model.settings import Settings
+
+_SELF_MANAGING_AGENT = re.compile(r"claude-cli/|claude-code/|codex[-_/ ]|githubcopilot", re.IGNORECASE)
+_BEARER_JWT = re.compile(r"bearer\s+eyJ[\w-]*\.[\w-]+\.", re.IGNORECASE)
+_SUBSCRIPTION_HEADERS = frozenset({"chatgpt-account-id", "copilot-integration-id", "editor-version"})
+_BODY_SIGNATURES = frozenset(
+    {
+        "content-digest",
+        "content-md5",
+        "digest",
+        "repr-digest",
+        "signature",
+        "signature-input",
+        "x-amz-content-sha256",
+        "x-hub-signature-256",
+        "x-signature",
+    }
+)
+
+
+class Auth(Struct, frozen=True):
+    mode: str
+    proven: bool = False
+    by_jwt: bool = False  # the guess that a gateway's own login can trip
+
+
+_PAYG = Auth("payg")
+
+
+def classify(headers: Headers, settings: Settings) -> Auth:
+    chosen = settings.auth_mode
+    if callable(chosen):
+        answer = chosen(headers)
+        if answer is None:
+            return _detect(headers)
+        if answer not in ("payg", "oauth", "subscription"):
+            raise ValueError("auth_mode returned an unknown mode")
+        return Auth(answer, proven=True)
+    detected = _detect(headers)
+    return detected if chosen is None or detected.proven else Auth(chosen)
+
+
+def reason_to_only_observe(headers: Headers, auth: Auth, call: Call, settings: Settings) -> str | None:
+    if settings.mode == "observe":
+        return "observe"
+    if "x-headroom" in headers and headers["x-headroom"].strip().lower() == "off":
+        return "header_off"
+    if auth.mode != "payg":
+        return auth.mode
+    if headers.get("authorization", "").startswith("AWS4-") or not _BODY_SIGNATURES.isdisjoint(headers):
+        return "signed_body"
+    if call.follow_ups_must_match or ("anthropic-beta" in headers and MATCHED_BETAS.search(headers["anthropic-beta"])):
+        return "follow_up_must_match"
+    return None
+
+
+def _detect(headers: Headers) -> Auth:
+    authorization = headers.get("authorization", "")
+    if "sk-ant-oat" in authorization or "sk-ant-oat" in headers.get("x-api-key", ""):
+        return Auth("oauth", proven=True)
+    if not _SUBSCRIPTION_HEADERS.isdisjoint(headers):
+        return Auth("subscription", proven=True)
+    if "user-agent" in headers and _SELF_MANAGING_AGENT.match(headers["user-agent"]):
+        return Auth("subscription")
+    if "eyJ" in authorization and _BEARER_JWT.match(authorization):
+        return Auth("oauth", by_jwt=True)
+    return _PAYG

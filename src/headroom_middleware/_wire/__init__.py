@@ -1,0 +1,1 @@
+"""Bytes to the common prompt model and back, whatever the wire format."""

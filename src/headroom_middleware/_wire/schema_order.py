@@ -1,0 +1,37 @@
+"""One key order for a tool and its input schema. Arrays keep theirs."""
+
+from typing import Any
+
+from .._model.json import Json
+
+_SCHEMA_MAPS = frozenset({"$defs", "definitions", "patternProperties", "dependentSchemas", "dependencies"})
+_LITERALS = frozenset({"const", "default", "enum", "examples"})
+
+
+def sort_schema(schema: Any, keep_properties: bool) -> Any:
+    """With `keep_properties`, what steers the order of the model's output stays: `properties` and literal values."""
+    if isinstance(schema, list):
+        return [sort_schema(member, keep_properties) for member in schema]
+    if not isinstance(schema, dict):
+        return schema
+    ordered = {}
+    for keyword, value in sorted(schema.items()):
+        if keep_properties and keyword in _LITERALS:
+            ordered[keyword] = value
+        elif keep_properties and isinstance(value, dict) and (keyword == "properties" or keyword in _SCHEMA_MAPS):
+            # These keys are names, so one called "properties" is no keyword.
+            names = value if keyword == "properties" else sorted(value)
+            ordered[keyword] = {name: sort_schema(value[name], True) for name in names}
+        else:
+            ordered[keyword] = sort_schema(value, keep_properties)
+    return ordered
+
+
+def sort_tool_keys(tool: Json, definition: Json, schema_key: str, keep_properties: bool) -> Json:
+    """Sort the tool's own keys and its input schema. Its other values, such as an output schema, stay as they are."""
+    ordered = dict(sorted(definition.items()))
+    if schema_key in ordered:
+        ordered[schema_key] = sort_schema(ordered[schema_key], keep_properties)
+    if definition is tool:
+        return ordered
+    return {key: ordered if value is definition else value for key, value in sorted(tool.items())}

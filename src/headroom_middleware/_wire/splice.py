@@ -1,0 +1,89 @@
+"""Find where JSON values lie in a body, and edit it in place so that every other byte stays as sent."""
+
+import re
+import secrets
+from operator import itemgetter
+
+import msgspec
+import regex
+from xxhash import xxh3_128_intdigest
+
+from .._model.json import Slot, Span, UnreadableError
+
+Edit = tuple[int, int, bytes | memoryview]  # replace body[start:end] with these bytes
+
+_split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_before_member = re.compile(rb'\s*[{,]\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*').match
+_object_end = re.compile(rb"\s*(?:{\s*)?}\s*").fullmatch
+_LONE_SURROGATE = regex.compile(
+    rb"(?:\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)(*SKIP)(*FAIL)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
+)
+
+_place = itemgetter(0, 1)
+
+# It can be made to collide. So a memo's key includes the caller, who can then only hurt itself, or its entry keeps
+# the input.
+fingerprint, SEED = xxh3_128_intdigest, secrets.randbits(64)
+
+parse = msgspec.json.Decoder().decode
+parse_object = msgspec.json.Decoder(dict).decode
+encode = msgspec.json.Encoder().encode
+encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+def members(data: bytes, span: Span) -> dict[str, Span]:
+    """Where each value of the object at `span` lies."""
+    at, end = span
+    found = {}
+    for key, raw in _split_object(memoryview(data)[at:end]).items():
+        name = _before_member(data, at)
+        if name is None or not data.startswith(raw, start := name.end()):
+            raise UnreadableError("duplicate_keys")
+        at = start + len(raw)
+        found[key] = start, at
+    if not _object_end(data, at, end):
+        raise UnreadableError("duplicate_keys")
+    return found
+
+
+def objects(data: bytes, span: Span, after: int | None = None) -> list[tuple[int, int, msgspec.Raw]]:
+    """Where each object of the array at `span` starts and ends; with `after`, only those past the one that ends there.
+
+    The offsets hold only if the elements are objects, which parsing them will tell.
+    """
+    at, end = span
+    view = memoryview(data)
+    if after is None:
+        raws = _split_array(view[at:end])
+    else:
+        at, raws = after, _split_array(b"[0" + view[after:end])[1:]
+    return [(start := data.find(b"{", at), at := start + len(raw), raw) for raw in raws]
+
+
+def member_slot(data: bytes, span: Span, key: str, origin: int = 0) -> Slot:
+    """For a member of the non-empty object at `span`, in place of the null that some clients send."""
+    if present := members(data, span).get(key):
+        return Slot(present[0] - origin, present[1] - origin, b"%b")
+    return last_member_slot(data, span, key, origin)
+
+
+def last_member_slot(data: bytes, span: Span, key: str, origin: int = 0) -> Slot:
+    """For a member that the non-empty object at `span` is known not to have."""
+    brace = data.rindex(b"}", *span) - origin
+    return Slot(brace, brace, b',"%b":%%b' % key.encode())
+
+
+def apply(data: bytes, edits: list[Edit]) -> bytes:
+    view, at = memoryview(data), 0
+    pieces: list[bytes | memoryview] = []
+    for start, end, replacement in sorted(edits, key=_place):
+        pieces += view[at:start], replacement
+        at = end
+    pieces.append(view[at:])
+    return b"".join(pieces)
+
+
+def mask_lone_surrogates(data: bytes) -> bytes:
+    """A copy that parses, with every offset unchanged. JavaScript clients send these when they cut an emoji in two."""
+    return _LONE_SURROGATE.sub(rb"\\ufffd", data)

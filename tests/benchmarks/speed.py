@@ -28,7 +28,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from headroom_middleware import HeadroomMiddleware
 from headroom_middleware._settings import load_settings
-from headroom_middleware._stages import gate
+from headroom_middleware._stages.gate import classify
 from headroom_middleware._wire.volatile import scan
 from tests.benchmarks.timing import added, against_orjson, answering, conversation, provider, seconds, timed
 from tests.placement.workloads import START, prose
@@ -151,7 +151,7 @@ async def volatile_scan(wrap):
 
 async def gate(wrap):
     headers = {"authorization": "Bearer sk-virtual-" + "a" * 40, "user-agent": "OpenAI/Python 3.76.1"}
-    return min(timeit.repeat(partial(gate.classify, headers, load_settings({})), number=2000)) / 2000 * 1e6
+    return min(timeit.repeat(partial(classify, headers, load_settings({})), number=2000)) / 2000 * 1e6
 
 
 FIGURES = [

@@ -4,7 +4,7 @@ from itertools import repeat
 from math import inf
 
 from .._model.records import REFUSALS, Refusals, Writes
-from .tables import Table
+from .table import Table
 
 PAUSE = 900.0
 _ACCEPTED_FOR = 3600.0

@@ -1,6 +1,6 @@
 """At most so many of something in each period."""
 
-from lru import LRU
+from cachetools import LRUCache
 
 
 class Quota:
@@ -8,7 +8,7 @@ class Quota:
 
     def __init__(self, period: float, keys: int) -> None:
         self._period = period
-        self._counts: LRU[tuple[object, float], int] = LRU(keys)
+        self._counts: LRUCache[tuple[object, float], int] = LRUCache(keys)
 
     def take(self, key: object, now: float, most: int) -> bool:
         slot = key, now // self._period

@@ -1,6 +1,6 @@
 """Which volatile-looking values are still worth reporting."""
 
-from lru import LRU
+from cachetools import LRUCache
 
 from .._model.result import Finding
 
@@ -12,8 +12,8 @@ class Steadiness:
     """Local to the process, and keyed by hashes: it holds no text. Not thread-safe."""
 
     def __init__(self) -> None:
-        self._sightings: LRU[int, int] = LRU(_CAPACITY)
-        self._warned: LRU[int, bool] = LRU(_CAPACITY)
+        self._sightings: LRUCache[int, int] = LRUCache(_CAPACITY)
+        self._warned: LRUCache[int, bool] = LRUCache(_CAPACITY)
 
     def unsteady(self, findings: list[Finding]) -> tuple[Finding, ...]:
         return tuple(found for found in findings if self._sightings.get(_value(found), 0) < STEADY_AFTER)

@@ -1,59 +1,14 @@
 """This process's memory. Every decision reads it; a shared store only refreshes it."""
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
-
-from lru import LRU
+from typing import Any
 
 from .._model.records import Conversation, Habits, Link, Record, Refusals
-from .._wire.memo import Memo
+from .._wire.memo import ENTRY_BYTES
 from .quota import Quota
-
-Kind = TypeVar("Kind", Link, Conversation, Habits, Refusals)
+from .table import Table
 
 _MIB = 2**20
 _PROMOTIONS, _PROMOTION_PERIOD = 500, 600
-
-
-class Table(Generic[Kind]):
-    """The latest records, and a second tier for the busy ones among those that later records push out.
-
-    So a flood evicts only its own kind. Without `weigh` the tiers are capped by count.
-    """
-
-    def __init__(self, latest: int, rescued: int, weigh: Callable[[Kind], int] | None = None) -> None:
-        records: dict[bytes, Kind] = {}
-        busy: set[bytes] = set()
-
-        # Not methods: the garbage collector cannot see a cycle that runs through an `LRU`.
-        def forget(key: bytes, record: Kind) -> None:
-            busy.discard(key)
-            del records[key]
-
-        def rescue(key: bytes, record: Kind) -> None:
-            if key in busy:
-                second[key] = record
-            else:
-                del records[key]
-
-        second: Any = Memo(rescued, weigh, forget) if weigh else LRU(rescued, forget)
-        self._latest: Any = Memo(latest, weigh, rescue) if weigh else LRU(latest, rescue)
-        self._records: dict[bytes, Kind] = records
-        self._busy, self._rescued = busy, second
-        self.get: Callable[[bytes], Kind | None] = records.get
-
-    def put(self, key: bytes, record: Kind, busy: bool) -> None:
-        if key in self._records:
-            self._rescued.pop(key, None)
-        self._records[key] = record
-        (self._busy.add if busy else self._busy.discard)(key)
-        self._latest[key] = record
-
-    def demote(self, key: bytes) -> bool:
-        """Return whether the record was busy."""
-        was_busy = key in self._busy
-        self._busy.discard(key)
-        return was_busy
 
 
 class Memory:
@@ -92,11 +47,11 @@ def _written_at(record: Record) -> float:
 
 
 def _habits_bytes(habits: Habits) -> int:
-    return 200 + 750 * len(habits.tallies)
+    return ENTRY_BYTES + 200 + 750 * len(habits.tallies)
 
 
 def _conversation_bytes(conversation: Conversation) -> int:
-    total = 100
+    total = ENTRY_BYTES + 100
     for branch in conversation.branches:
         total += 700 + len(branch.message_marks) + 150 * len(branch.tools)
         for _, lines in branch.system_blocks:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain as concatenate
 
-from .._memory.tables import Table
+from .._memory.table import Table
 from .._model.chain import Chain
 from .._model.records import LINK, Link
 from .._model.usage import Usage

@@ -5,8 +5,9 @@ from opentelemetry.metrics import MeterProvider
 
 from .._stages.price import Prices
 from .._version import VERSION
-from . import SCOPE, watch_for_provider
+from . import SCOPE
 from .attributes import MAX_VALUE_LENGTH, Attributes
+from .providers import ProviderWatch
 from .report import Report
 
 MAX_MODEL_LABELS = 40  # with a price, and as many again without, so that invented names cannot crowd out real ones
@@ -17,7 +18,7 @@ _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.
 class Instruments:
     def __init__(self, provider: MeterProvider | None, prices: Prices) -> None:
         self._prices = prices
-        self.wanted = watch_for_provider(provider, metrics.get_meter_provider, "_METER_PROVIDER")
+        self.wanted = ProviderWatch(provider, metrics.get_meter_provider).found
         meter = metrics.get_meter(SCOPE, VERSION, provider)
         counter = meter.create_counter
         self._requests = counter("headroom.requests", "{request}", "Requests, by cache outcome and miss cause")

@@ -10,8 +10,9 @@ from opentelemetry.trace import SpanKind, StatusCode, TracerProvider
 
 from .._model.caller import Headers
 from .._version import VERSION
-from . import SCOPE, watch_for_provider
+from . import SCOPE
 from .attributes import add_events, closing_attributes, opening_attributes
+from .providers import ProviderWatch
 from .report import Report
 
 
@@ -50,7 +51,7 @@ class RequestSpan:
 class Spans:
     def __init__(self, provider: TracerProvider | None) -> None:
         self._tracer = trace.get_tracer(SCOPE, VERSION, provider)
-        self.wanted = watch_for_provider(provider, trace.get_tracer_provider, "_TRACER_PROVIDER")
+        self.wanted = ProviderWatch(provider, trace.get_tracer_provider).found
 
     def start(self, report: Report, headers: Headers) -> RequestSpan:
         nested = trace.get_current_span().get_span_context().is_valid

@@ -2,10 +2,10 @@
 
 from math import inf
 
-from lru import LRU
+from cachetools import LRUCache
 from msgspec import Struct
 
-from ..._memory.tables import Table
+from ..._memory.table import Table
 from ..._model.records import HABITS, Habits, Tally, Visit, Writes
 from .habits import Counts, Habit, estimate
 
@@ -27,7 +27,7 @@ class Ledger:
 
     def __init__(self, table: Table[Habits]) -> None:
         self._table = table
-        self._accounts: LRU[tuple[tuple[bytes, ...], str], Account] = LRU(8192)
+        self._accounts: LRUCache[tuple[tuple[bytes, ...], str], Account] = LRUCache(8192)
 
     def account(self, visit: Visit) -> Account:
         key = visit.families, visit.kind

@@ -74,7 +74,8 @@ def lay_out(call: Call) -> tuple[Layout, Layout]:
 def _layout(chain: Chain) -> Layout:
     prompt = chain.prompt
     blocks = [
-        Block(chain.path(at), each.digest, chain.link(at), chain.size(at)) for at, each in enumerate(chain.blocks)
+        Block(chain.path(at), each.digest, chain.link(at), chain.size_through(at))
+        for at, each in enumerate(chain.blocks)
     ]
     return Layout(
         blocks[: chain.system_start],

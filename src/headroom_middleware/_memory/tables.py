@@ -38,9 +38,9 @@ class Memory:
 
 def _written_at(record: Record) -> float:
     if isinstance(record, Link):
-        return record.seen
+        return record.sent_at
     if isinstance(record, Conversation):
-        return max((branch.seen for branch in record.branches), default=0)
+        return max((branch.sent_at for branch in record.branches), default=0)
     if isinstance(record, Refusals):
         return record.changed
     return 0  # the store's habits sum up every worker's
@@ -53,7 +53,7 @@ def _habits_bytes(habits: Habits) -> int:
 def _conversation_bytes(conversation: Conversation) -> int:
     total = ENTRY_BYTES + 100
     for branch in conversation.branches:
-        total += 700 + len(branch.message_marks) + 150 * len(branch.tools)
-        for _, lines in branch.system_blocks:
-            total += 150 + len(lines)
+        total += 700 + len(branch.message_digests) + 150 * len(branch.tools)
+        for block in branch.system_blocks:
+            total += 150 + len(block.lines)
     return total

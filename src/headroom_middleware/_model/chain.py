@@ -4,7 +4,7 @@ from bisect import bisect_left
 from hashlib import sha256
 
 from .api import Api
-from .prompt import Block, Head, Prompt, ToolLayout
+from .prompt import Block, ClientMarker, Head, Prompt, ToolLayout
 
 _HEAD_ENDS = 4  # from each end of the head
 _LINK_BYTES = 12
@@ -49,11 +49,15 @@ class Chain:
             return self._head.links[position]
         return self.history_salt + self.blocks[position].digest
 
-    def size(self, position: int) -> int:
-        """Canonical bytes up to and including this position; 0 for -1."""
+    def size_through(self, position: int) -> int:
+        """Canonical bytes up to and including this position."""
         if position < self.head:
             return self._head.sizes[position + 1]
         return self._head.sizes[-1] + self.blocks[position].size
+
+    def size_before(self, position: int) -> int:
+        """Canonical bytes of the first `position` blocks."""
+        return self.size_through(position - 1) if position else 0
 
     def path(self, position: int) -> str:
         if position < self.system_start:
@@ -68,25 +72,25 @@ class Chain:
         """The latest positions after which the model answered."""
         return [self.head + index for index in self.prompt.history.turn_ends[-most:]]
 
-    def turns_after(self, position: int, most: int) -> int:
-        """How often the model answered after this position."""
+    def turns_from(self, position: int, most: int) -> int:
+        """How often the model answered after the first `position` blocks had been sent."""
         ends = self.prompt.history.turn_ends
-        return min(most, len(ends) - bisect_left(ends, position - self.head))
+        return min(most, len(ends) - bisect_left(ends, position - 1 - self.head))
 
     def ends_message(self, position: int) -> bool:
         return position + 1 == len(self.blocks) or self.blocks[position].message != self.blocks[position + 1].message
 
-    def client_markers(self) -> list[tuple[int, int]]:
-        """Where the client put markers, as (position, lifetime)."""
+    def client_markers(self) -> list[ClientMarker]:
+        """The client's markers, each with how many of the chain's blocks it covers."""
         prompt, found = self.prompt, []
         if prompt.tools and prompt.tools.markers:
-            found += [(0, ttl) for ttl in prompt.tools.markers]
+            found += [ClientMarker(1, lifetime) for lifetime in prompt.tools.markers]
         if prompt.system.markers:
-            found += [(self.system_start + index, ttl) for index, ttl in prompt.system.markers]
+            found += [ClientMarker(self.system_start + each.covers, each.lifetime) for each in prompt.system.markers]
         if prompt.history.markers:
-            found += [(self.head + index, ttl) for index, ttl in prompt.history.markers]
-        if (automatic := prompt.call.fields.get("cache_control")) is not None:
-            found.append((len(self.blocks) - 1, self.api.marker_ttl(automatic)))
+            found += [ClientMarker(self.head + each.covers, each.lifetime) for each in prompt.history.markers]
+        if (top_level := prompt.call.fields.get("cache_control")) is not None:
+            found.append(ClientMarker(len(self.blocks), self.api.marker_ttl(top_level)))
         return found
 
 
@@ -105,5 +109,5 @@ def _link_head(made_for: object, prompt: Prompt, account: str, tools: ToolLayout
         sizes.append(sizes[-1] + block.size)
     ends = {at: link for at, link in enumerate(links) if not _HEAD_ENDS <= at < len(links) - _HEAD_ENDS}
     salt = sha256(link + system_salt + history_salt).digest()[:_LINK_BYTES]
-    shape = sha256(b"%b %d %d" % (root, len(prompt.tools.marks) if prompt.tools else 0, len(blocks))).digest()
+    shape = sha256(b"%b %d %d" % (root, len(prompt.tools.digests) if prompt.tools else 0, len(blocks))).digest()
     return Head(made_for, shape[:_LINK_BYTES], blocks, links, sizes, ends, system_start, salt)

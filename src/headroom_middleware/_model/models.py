@@ -33,5 +33,5 @@ class Model:
     claude_rules: CacheRules = CacheRules("markers", minimum=1024)
 
     @cached_property
-    def mark(self) -> bytes:
+    def digest(self) -> bytes:
         return sha256(self.name.encode()).digest()[:8]

@@ -6,15 +6,21 @@ from msgspec import Struct
 
 from .json import Json, Slot, Span
 from .models import CacheRules, Model
+from .records import BlockDigest, ToolDigest
 from .result import Finding
 
 # What takes a block's marker: the block, the string once it is respelled as a block, or the message around it.
 Carrier = Literal["block", "string", "message"]
 
-MARK_BYTES = 4  # a short digest, enough to tell one line, tool or message from its neighbours
+SHORT_DIGEST_BYTES = 4  # enough to tell one line, tool or message from its neighbours
 OPENING_BYTES = 2048
 SHORT_TTL = 300
 LONG_TTL = 3600
+
+
+class ClientMarker(Struct, gc=False):
+    covers: int  # how many blocks of the system prompt, or of the history, stand before it
+    lifetime: int
 
 
 class Block(Struct, gc=False):
@@ -44,18 +50,18 @@ class Head(Struct, gc=False):
 class SystemBlock(Struct, gc=False):
     block: Block
     path: str
-    line_marks: bytes
+    line_digests: bytes
     line_offsets: list[int]
     findings: list[Finding]
 
 
 class System(Struct, gc=False):
     blocks: list[SystemBlock] = []
-    markers: list[tuple[int, int]] = []  # the client's, as (block, lifetime)
+    markers: list[ClientMarker] = []
     opening: bytes = b""  # the first bytes of the canonical form
     digest: bytes = bytes(8)
     field_digest: bytes = bytes(8)  # without the leading messages
-    marks: list[tuple[bytes, bytes]] = []  # of the first blocks: a digest, and a mark for each line
+    block_digests: list[BlockDigest] = []  # of the first blocks
     findings: list[Finding] = []
     weight: int = 1000  # roughly the memory that this holds
     last_head: Head | None = None  # the next request with this system prompt is likely to have the same
@@ -79,9 +85,9 @@ class History(Struct, gc=False):
     leading: int = 0
     messages: list[Message] = []
     blocks: list[Block] = []
-    marks: bytes = b""  # one for each message after the leading ones
+    message_digests: bytes = b""  # a short one for each message after the leading ones
     turn_ends: list[int] = []  # the blocks after which the model answered: each was once the end of a request
-    markers: list[tuple[int, int]] = []
+    markers: list[ClientMarker] = []
     unmarkable_calls: set[str] = set()
     opening: bytes = b""
     first_image: int | None = None  # the message that holds it
@@ -105,7 +111,7 @@ class Toolbox(Struct, gc=False):
     stable_bytes: bytes | None  # None when there is nothing to change
     edits: tuple[str, ...]
     left_alone: str | None  # why, when we may not sort
-    marks: list[tuple[bytes, bytes, int]]  # of each tool in the prefix, as sent: name, content, index
+    digests: list[ToolDigest]  # of each tool in the prefix, as sent
     size: int
     markers: list[int]
 

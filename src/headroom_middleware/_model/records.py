@@ -3,14 +3,14 @@
 from math import exp
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 # The first byte of a key that goes to the shared store says what it holds.
 LINK, CONVERSATION, HABITS, REFUSALS = b"l", b"c", b"h", b"r"
 STORED_NAMES = {LINK: b"link", CONVERSATION: b"conversation", HABITS: b"habits", REFUSALS: b"refusals"}
 EXPIRY = {LINK: 6 * 3600, CONVERSATION: 6 * 3600, HABITS: 24 * 3600, REFUSALS: 3600}
 
-# A tally is a row of sums, each fading with its own time constant in seconds. _placement/habits.py reads them.
+# A tally is a row of sums, each fading with its own time constant in seconds. Placement reads them.
 TALLY_SCALES = (30, 60, 2400, 400, 3000, 15000, 400, 3000, 15000, 400, 3000, 15000, 1200, 1200)
 
 Count = Annotated[int, Meta(ge=0)]
@@ -27,10 +27,10 @@ class Visit(Struct, gc=False):
 class Link(Struct, gc=False, omit_defaults=True):
     """One prefix, in one upstream account."""
 
-    seen: float
+    sent_at: float = field(name="seen")
     uses: Count = 1
     lifetime: Count = 0  # of the provider's entry that ends here; 0 if there is none
-    cached: float = 0.0  # when that entry was last written or read
+    cached_at: float = field(default=0.0, name="cached")  # when that entry was last written or read
     unmarked_by: str = ""  # whose choice it was that there is none
     tokens: Count = 0
     exact: bool = False  # the provider counted these tokens; otherwise they are its count shared out by size
@@ -39,23 +39,34 @@ class Link(Struct, gc=False, omit_defaults=True):
     forked: float = 0.0  # on a head: when a conversation under it last went on from elsewhere than its end
 
     def is_live(self, now: float) -> bool:
-        return self.lifetime > 0 and now - self.cached <= self.lifetime
+        return self.lifetime > 0 and now - self.cached_at <= self.lifetime
+
+
+class ToolDigest(Struct, gc=False, array_like=True):
+    name: bytes
+    content: bytes
+    index: int  # in the list as sent
+
+
+class BlockDigest(Struct, gc=False, array_like=True):
+    whole: bytes
+    lines: bytes  # a short digest for each
 
 
 class Branch(Struct, gc=False):
     """What a conversation last sent along one line of history."""
 
-    seen: float
+    sent_at: float = field(name="seen")
     model: bytes
     parameters: dict[str, bytes]
     tools_sent: bytes
     tools_forwarded: bytes
-    tools: list[tuple[bytes, bytes, int]]
+    tools: list[ToolDigest]
     system: bytes
     system_field: bytes  # the same, without the leading system messages
-    system_blocks: list[tuple[bytes, bytes]]  # each block's digest, and a mark for each of its lines
+    system_blocks: list[BlockDigest]
     messages: Count
-    message_marks: bytes
+    message_digests: bytes = field(name="message_marks")
     settled: bytes  # digest of every message but the last
     whole: bytes
     tokens: Count = 0

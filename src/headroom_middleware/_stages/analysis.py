@@ -75,7 +75,7 @@ class Analysis:
             self.hands_off = "holdout" if self.arm == "holdout" else None
 
         self._learns = settings.placement == "adaptive" and call.rules.style != "automatic"
-        self._pauses = Pauses(state.memory.refusals, route + call.model.mark, caller.id, now)
+        self._pauses = Pauses(state.memory.refusals, route + call.model.digest, caller.id, now)
         self.paused = self._pauses.paused()
         self._lay_out()
         self.writes = Writes()

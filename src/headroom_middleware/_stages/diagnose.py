@@ -106,7 +106,7 @@ def diagnose(
         lapsed = [
             link for at, link in reuse.links.items() if at <= entry and link.lifetime and not link.is_live(reuse.now)
         ]
-        idle, lifetime = min((reuse.now - link.cached, link.lifetime) for link in lapsed)
+        idle, lifetime = min((reuse.now - link.cached_at, link.lifetime) for link in lapsed)
         advice = f"The prefix was idle for {idle:.0f} s and is kept for {lifetime} s: use a longer lifetime if it pays."
         return Diagnosis(outcome, "expired", lost, advice, idle=idle)
     advice = "Send a conversation to one deployment, by its affinity key; failing that, the provider evicted it."

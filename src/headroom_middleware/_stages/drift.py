@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .._memory.tables import Memory
 from .._model.chain import Chain
-from .._model.prompt import MARK_BYTES
+from .._model.prompt import SHORT_DIGEST_BYTES
 from .._model.records import CONVERSATION, Branch, Conversation, Writes
 from .._model.result import Drift
 from .difference import Difference, first_difference
@@ -71,8 +71,8 @@ class DriftWatch:
         ):
             self.status = "stable"  # a retry
         elif changed:
-            difference, self.previous = max(changed, key=lambda pair: (pair[0].depth, pair[1].seen))
-            self.status, self.drift = "drifted", difference.as_drift(self.branch.seen - self.previous.seen)
+            difference, self.previous = max(changed, key=lambda pair: (pair[0].depth, pair[1].sent_at))
+            self.status, self.drift = "drifted", difference.as_drift(self.branch.sent_at - self.previous.sent_at)
 
     def commit(self, writes: Writes) -> bool:
         """Return whether the conversation counts as busy. Only its latest record does."""
@@ -80,7 +80,7 @@ class DriftWatch:
             return False
         busy = self.status != "first_seen" and (
             self._memory.conversations.demote(self._previous_key or self._key)
-            or self._memory.may_promote(self._caller, self.branch.seen)
+            or self._memory.may_promote(self._caller, self.branch.sent_at)
         )
         branches = [self.branch]
         for branch in self._branches(self._key):
@@ -101,19 +101,19 @@ def branch_of(chain: Chain, now: float) -> Branch:
     count = 0 if prompt.call.server_history else len(history.messages) - history.leading
     parameters = prompt.call.parameters
     if history.first_image is not None and chain.rules.style == "markers":
-        parameters = {**parameters, IMAGES: b"\xff" * MARK_BYTES}
+        parameters = {**parameters, IMAGES: b"\xff" * SHORT_DIGEST_BYTES}
     return Branch(
         now,
-        prompt.call.model.mark,
+        prompt.call.model.digest,
         parameters,
         tools.sent.digest if tools else b"",
         chain.tools.digest if tools and chain.tools else b"",
-        tools.marks[:_MAX_TOOLS] if tools else [],
+        tools.digests[:_MAX_TOOLS] if tools else [],
         prompt.system.digest,
         prompt.system.field_digest,
-        prompt.system.marks,
+        prompt.system.block_digests,
         count,
-        history.marks[: min(count, _MAX_MESSAGES) * MARK_BYTES],
+        history.message_digests[: min(count, _MAX_MESSAGES) * SHORT_DIGEST_BYTES],
         history.digest(count - 1),
         history.digest(count),
     )

@@ -25,7 +25,7 @@ class Plan(Struct):
 def plan_unedited(chain: Chain, chooser: str) -> Plan:
     rules, plan = chain.rules, Plan(chooser=chooser)
     if theirs := chain.client_markers():
-        plan.chooser, plan.write_points = "client", {position: ttl for position, ttl in theirs if position >= 0}
+        plan.chooser, plan.write_points = "client", {each.covers - 1: each.lifetime for each in theirs if each.covers}
     if rules.style == "breakpoints":
         implicit = [chain.tail] if rules.implicit_write else []
         plan.chooser = plan.chooser if rules.implicit_write else "client"  # even if it chose to cache nothing

@@ -54,11 +54,11 @@ class Reuse:
         for at, key in chain.head_ends.items():
             if link := self.table.get(key):
                 self.links[at], self.seen = link, at
-                if link.lifetime and not (lapsed := lapsed or self.now - link.cached > link.lifetime):
+                if link.lifetime and not (lapsed := lapsed or self.now - link.cached_at > link.lifetime):
                     self.live = at
         if self._recall_history(self._last_positions(), lapsed) and len(chain.blocks) - chain.head > _LAST_BLOCKS:
             self._recall_history(self._earlier_positions(_LOCAL_TURNS), lapsed)
-        self.turns_since = chain.turns_after(self.seen, _TURNS)
+        self.turns_since = chain.turns_from(self.seen + 1, _TURNS)
         self.continues = self.seen >= chain.head and self.turns_since > 0
         if self.continues:
             self._size_up_turn(self.links[self.seen], self.links.get(chain.head - 1))
@@ -70,7 +70,7 @@ class Reuse:
             if not head.forked or self.now - head.forked > _FORKS_RECALLED:
                 self.open_ends = 1
             # One such request in every moment is sample enough.
-            self.routine = self.live >= self.chain.head and head.lifetime > 0 and abs(self.now - head.seen) < _MOMENT
+            self.routine = self.live >= self.chain.head and head.lifetime > 0 and abs(self.now - head.sent_at) < _MOMENT
 
     def _recall_history(self, positions: Sequence[int], lapsed: bool) -> bool:
         """Look as far back as the block before a live entry. Return whether there is further to go."""
@@ -101,10 +101,10 @@ class Reuse:
         link = self.links.get(position)
         if link and link.tokens:
             return link.tokens, link.exact
-        size = self.chain.size(position)
+        size = self.chain.size_through(position)
         if usage.several_passes:  # the count is of more than we sent
             return size // _BYTES_PER_TOKEN, False
-        return (usage.input or 0) * size // (self.chain.size(len(self.chain.blocks) - 1) or 1), False
+        return (usage.input or 0) * size // (self.chain.size_through(len(self.chain.blocks) - 1) or 1), False
 
     def read_unseen_turns(self, usage: Usage) -> bool:
         """Whether the provider read turns that we never saw, which another worker must have served."""

@@ -35,7 +35,7 @@ def record(
     for at in positions:
         key = reuse.sought.get(at) or chain.link(at)
         old = table.get(key) or _NEVER_SEEN  # read again: a parallel request may have come in since
-        lifetime, cached = old.lifetime, old.cached
+        lifetime, cached = old.lifetime, old.cached_at
         if now - cached > lifetime:
             lifetime = 0
         if lifetime and at <= read:
@@ -63,7 +63,7 @@ def correct(reuse: Reuse, usage: Usage, markers: dict[int, int], missed: bool) -
     if usage.write and marks:
         if not markers:  # the gateway behind us marks requests itself
             written[last].lifetime = LONG_TTL if usage.long_write else rules.lifetime
-            written[last].cached = reuse.now
+            written[last].cached_at = reuse.now
         elif max(markers) > reuse.live or missed:
             counted[max(markers)] = read + usage.write
     # Had a marker past the minimum arrived, the provider would have read or written.

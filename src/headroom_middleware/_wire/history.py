@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from .._model.api import Api
 from .._model.json import Json, Span, UnreadableError
-from .._model.prompt import MARK_BYTES, OPENING_BYTES, Block, History, Message, System
+from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, Block, ClientMarker, History, Message, System
 from .blocks import IMAGE_SIZE, read_parts
 from .memo import Memo
 from .splice import SEED, fingerprint, objects, parse_object
@@ -15,7 +15,7 @@ from .system import add_system_message
 _MEMO_BYTES = 22 * 2**20
 _MEMO_PROBES = 8  # reaches back to a history a quarter as long; a shorter one would save little
 _SHORTEST_KEPT = 512
-_end = attrgetter("end")
+_end, _covers = attrgetter("end"), attrgetter("covers")
 
 
 class HistoryReader:
@@ -34,14 +34,14 @@ class HistoryReader:
             key = api, caller, fingerprint(array[:length], SEED)
         history = (known and _common_part(known, length, array)) or History(System())
 
-        messages, marks = history.messages, [history.marks]
+        messages, marks = history.messages, [history.message_digests]
         read_to = messages[-1].end if messages else 0
         for start, end, raw in objects(data, span, origin + read_to if read_to else None):
             end -= origin
             as_sent = fingerprint(array[read_to:end], SEED) if end > keyed else None
             marks.append(_add(api, history, parse_object(raw), start - origin, end, as_sent))
             read_to = end
-        history.marks = b"".join(marks)
+        history.message_digests = b"".join(marks)
         if not messages:
             raise UnreadableError("wrong_shape")
         if keyed >= _SHORTEST_KEPT:
@@ -52,7 +52,7 @@ class HistoryReader:
 def history_of_text(api: Api, text: str) -> History:
     """A bare string in place of the array. It is one user message, with nowhere to put a marker."""
     history = History(System())
-    history.marks = _add(api, history, {"role": "user", "content": text}, 0, 0, None)
+    history.message_digests = _add(api, history, {"role": "user", "content": text}, 0, 0, None)
     history.blocks[0].carrier = None
     return history
 
@@ -84,9 +84,9 @@ def _common_part(known: History, same_bytes: int, array: memoryview) -> History 
         known.leading,
         messages[:count],
         known.blocks[: last.blocks_end],
-        known.marks[: (count - known.leading) * MARK_BYTES],
+        known.message_digests[: (count - known.leading) * SHORT_DIGEST_BYTES],
         known.turn_ends[: bisect_left(known.turn_ends, last.blocks_end - 1)],
-        known.markers[: bisect_left(known.markers, (last.blocks_end,))],
+        known.markers[: bisect_right(known.markers, last.blocks_end, key=_covers)],
         set(known.unmarkable_calls),
         known.opening[: last.opening_end],
         known.first_image if (known.first_image or 0) < count else None,
@@ -122,9 +122,9 @@ def _add(api: Api, history: History, message: Json, start: int, end: int, as_sen
         else:
             size += len(form) + 1
         if markers:
-            history.markers += [(len(blocks), ttl) for ttl in markers]
+            history.markers += [ClientMarker(len(blocks) + 1, ttl) for ttl in markers]
         blocks.append(Block(digest, size, position, part, carrier))
         if len(opening) < OPENING_BYTES:
             opening = history.opening = (opening + header + tag + form[:OPENING_BYTES])[:OPENING_BYTES]
     messages.append(Message(start, end, as_sent, role, digest, len(blocks), len(opening), plain))
-    return mark[:MARK_BYTES]
+    return mark[:SHORT_DIGEST_BYTES]

@@ -9,7 +9,7 @@ from .._apis.routes import Match
 from .._model.api import Api
 from .._model.caller import Caller
 from .._model.json import Json, Span, UnreadableError, expect
-from .._model.prompt import MARK_BYTES, Call
+from .._model.prompt import SHORT_DIGEST_BYTES, Call
 from .session import session_in_body
 from .splice import SEED, encode_sorted, fingerprint, members, parse
 
@@ -82,7 +82,7 @@ def _read_call(fields: Json, route: Match, caller: Caller, aliases: dict[str, st
     }
     for name, level in api.parameters.items():
         if (value := fields.get(name)) is not None and value != api.parameter_defaults.get(name):
-            parameters[name] = sha256(encode_sorted(value)).digest()[:MARK_BYTES]
+            parameters[name] = sha256(encode_sorted(value)).digest()[:SHORT_DIGEST_BYTES]
             salts[level] += name.encode() + parameters[name]
     if server_history := api.server_history(fields):  # the same words mean something else after another history
         salts["messages"] += encode_sorted(server_history)

@@ -129,7 +129,7 @@ def _outline_weight(outline: Outline) -> int:
 
 def _toolbox_weight(entry: tuple[bytes, Toolbox | None]) -> int:
     raw, tools = entry
-    return 1200 + 2 * (len(raw) + OPENING_BYTES) + (200 * len(tools.marks) if tools else 0)
+    return 1200 + 2 * (len(raw) + OPENING_BYTES) + (200 * len(tools.digests) if tools else 0)
 
 
 def _held(memo: Memo[tuple[bytes, Value]], part: Part, body: bytes) -> tuple[bytes, Value] | None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from .._model.api import Api
 from .._model.json import Json
-from .._model.prompt import MARK_BYTES, OPENING_BYTES, Block, System, SystemBlock
+from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, Block, ClientMarker, System, SystemBlock
+from .._model.records import BlockDigest
 from .blocks import IMAGE_SIZE, TEXT, read_parts
 from .volatile import scan
 
@@ -31,9 +32,9 @@ def add_system_message(api: Api, system: System, message: Json, path: str, posit
     header, parts, _ = read_parts(api, message, message.get("role", "system"), set())
     for part, tag, form, images, carrier, markers, text in parts:
         if text is not None and not system.blocks and text.startswith(_BILLING_BLOCK) and "\n" not in text.strip():
-            system.markers += [(-1, ttl) for ttl in markers or ()]
+            system.markers += [ClientMarker(0, ttl) for ttl in markers or ()]
             continue
-        system.markers += [(len(system.blocks), ttl) for ttl in markers or ()]
+        system.markers += [ClientMarker(len(system.blocks) + 1, ttl) for ttl in markers or ()]
         if position is None and not form:
             continue  # an empty system prompt is none
         where = path if part is None else f"{path}[{part}]"
@@ -53,14 +54,16 @@ def add_system_message(api: Api, system: System, message: Json, path: str, posit
 def _lines(text: bytes) -> tuple[bytes, list[int]]:
     """A mark for each line, and where each starts."""
     lines = text.split(b"\n", _MAX_LINES)
-    marks = b"".join([sha256(line).digest()[:MARK_BYTES] for line in lines])
+    marks = b"".join([sha256(line).digest()[:SHORT_DIGEST_BYTES] for line in lines])
     return marks, [0, *accumulate([len(line) + 1 for line in lines[:-1]])]
 
 
 def joined(field: System, leading: System) -> System:
     """The top-level system field, then the leading system messages."""
     system = System(opening=(field.opening + leading.opening)[:OPENING_BYTES], field_digest=field.digest)
-    system.markers = field.markers + [(len(field.blocks) + index, ttl) for index, ttl in leading.markers]
+    system.markers = field.markers + [
+        ClientMarker(len(field.blocks) + each.covers, each.lifetime) for each in leading.markers
+    ]
     for each in (*field.blocks, *leading.blocks):
         _append(system, each)
     return system
@@ -70,8 +73,8 @@ def _append(system: System, each: SystemBlock) -> None:
     system.blocks.append(each)
     system.digest = sha256(system.digest + each.block.digest).digest()[:8]
     system.findings += each.findings
-    if len(system.marks) < _MAX_MARKED_BLOCKS:
-        room = _MAX_MARKED_LINES * MARK_BYTES - sum(len(lines) for _, lines in system.marks)
-        system.marks.append((each.block.digest[:8], each.line_marks[:room]))
+    if len(system.block_digests) < _MAX_MARKED_BLOCKS:
+        room = _MAX_MARKED_LINES * SHORT_DIGEST_BYTES - sum(len(known.lines) for known in system.block_digests)
+        system.block_digests.append(BlockDigest(each.block.digest[:8], each.line_digests[:room]))
     system.weight += 900 + min(each.block.size, OPENING_BYTES) + 48 * len(each.line_offsets)
     system.weight += sum(200 + len(found.text) for found in each.findings)

@@ -7,7 +7,8 @@ import msgspec
 
 from .._model.api import Api
 from .._model.json import UnreadableError
-from .._model.prompt import MARK_BYTES, OPENING_BYTES, Toolbox, ToolLayout
+from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, Toolbox, ToolLayout
+from .._model.records import ToolDigest
 from .splice import apply, encode, member_slot, objects
 from .tool_order import StableTool, ToolPolicy, stabilize
 
@@ -75,7 +76,10 @@ def read_tools(api: Api, raw: bytes, policy: ToolPolicy, forcing: bool, masked: 
         return None
     sent_layout = stable_layout = sent.layout(tools, sent.compact, raw, [start for start, _, _ in places])
     in_prefix = [tool for tool in tools if tool.position not in sent.deferred]
-    marks = [(sha256(t.name.encode()).digest()[:MARK_BYTES], t.digest[:MARK_BYTES], t.position) for t in in_prefix]
+    marks = [
+        ToolDigest(sha256(t.name.encode()).digest()[:SHORT_DIGEST_BYTES], t.digest[:SHORT_DIGEST_BYTES], t.position)
+        for t in in_prefix
+    ]
     size = sum([len(tool.stable) for tool in in_prefix])
 
     left_alone = "client_marker" if sent.markers else "lone_surrogate" if masked else None

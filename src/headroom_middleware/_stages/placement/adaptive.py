@@ -54,7 +54,7 @@ def _cheapest_writes(reuse: Reuse, cuts: list[Cut], long_allowed: bool) -> tuple
     Over many uses, the share that follows another in time is read, and the rest are written. A plan's gain is what
     that saves against leaving its part uncached.
     """
-    read_price, covered = reuse.chain.rules.read_price, reuse.chain.size(reuse.live)
+    read_price, covered = reuse.chain.rules.read_price, reuse.chain.size_through(reuse.live)
     all_long = 0.0
     best: tuple[float, Wish | None, Wish | None] = 0.0, None, None
     so_far = best  # the best of the plans that write everything up to the cut at hand
@@ -91,7 +91,7 @@ def place_breakpoints(reuse: Reuse, cuts: list[Cut], sites: Sites) -> dict[int, 
     if reuse.seen >= 0:
         shared = reuse.links[reuse.seen]
         was_an_end = reuse.continues and shared.lifetime
-        if not was_an_end and (shared.tokens or chain.size(reuse.seen)) >= minimum / 2:
+        if not was_an_end and (shared.tokens or chain.size_through(reuse.seen)) >= minimum / 2:
             wishes.append((reuse.seen, "sent before", None))
-    wishes += [wish for wish in _forks(cuts, _WORTH_A_BREAKPOINT) if chain.size(wish[0]) >= minimum]
+    wishes += [wish for wish in _forks(cuts, _WORTH_A_BREAKPOINT) if chain.size_through(wish[0]) >= minimum]
     return sites.grant(wishes, chain.tail - 1, _MAX_BREAKPOINTS)

@@ -51,9 +51,9 @@ def find_cuts(reuse: Reuse, sites: Sites, ledger: Ledger) -> list[Cut]:
         kinds.setdefault(sites.at_or_before(position), kind)
     kinds.pop(-1, None)
 
-    cuts, covered = [], chain.size(chain.head - 1) if reuse.routine else 0
+    cuts, covered = [], chain.size_through(chain.head - 1) if reuse.routine else 0
     for position in sorted(kinds):
-        size = chain.size(position)
+        size = chain.size_through(position)
         visit = Visit(families, kinds[position], max(size - covered, 0))
         account = ledger.account(visit)
         habit = ledger.habit(visit, account, reuse.now) if position > reuse.live else None
@@ -70,7 +70,7 @@ def _kinds(reuse: Reuse, known_head: int) -> list[tuple[int, str]]:
         kinds = [(at, f"{'known' if at == known_head else 'new'} head {min(at, 8)}") for at in ends]
     last: tuple[str, ...]
     if reuse.continues:
-        gap = (reuse.now - reuse.links[seen].seen) / reuse.turns_since
+        gap = (reuse.now - reuse.links[seen].sent_at) / reuse.turns_since
         last = (_QUICK_TURN if gap <= SHORT_TTL else _SLOW_TURN)[: reuse.open_ends]
     else:
         last = _UNSEEN_HISTORY if reuse.turns_since else _OPENING
@@ -80,5 +80,5 @@ def _kinds(reuse: Reuse, known_head: int) -> list[tuple[int, str]]:
     kinds += zip(range(tail, first - 1, -1), last, strict=False)
     if last is _OPENING and (earlier := range(first, tail - len(last) + 1)[:8]):
         # A document, say, with any number of small blocks after it.
-        kinds.append((max(earlier, key=lambda at: chain.size(at) - chain.size(at - 1)), "opening bulk"))
+        kinds.append((max(earlier, key=lambda at: chain.size_through(at) - chain.size_through(at - 1)), "opening bulk"))
     return kinds

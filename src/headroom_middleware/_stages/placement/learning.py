@@ -20,7 +20,7 @@ def learn(
 
     for (position, link), (visit, account) in zip(followed, returns, strict=True):
         counts, weight = account.counts, visit.weight
-        gap = age = max(0.0, now - link.seen)
+        gap = age = max(0.0, now - link.sent_at)
         if reuse.turns_since > 1 and position >= reuse.chain.head:
             gap /= reuse.turns_since  # turns that other workers served in between kept the entry alive
         if read is not None and link.lifetime:

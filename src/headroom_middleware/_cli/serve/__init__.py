@@ -1,0 +1,1 @@
+"""`serve`: the middleware in front of a small streaming proxy."""

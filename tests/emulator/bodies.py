@@ -2,6 +2,8 @@
 
 MARK = {"type": "ephemeral"}
 MARK_1H = {"type": "ephemeral", "ttl": "1h"}
+POINT = {"cachePoint": {"type": "default"}}
+POINT_1H = {"cachePoint": {"type": "default", "ttl": "1h"}}
 BREAKPOINT = {"mode": "explicit"}
 
 

@@ -166,7 +166,10 @@ def test_the_top_level_marker_passes_over_blocks_that_cannot_carry_it(serve):
         (claude(user("a", cache_control=MARK)), "messages.0.cache_control: Extra inputs"),
         (claude(user([text("a", MARK | {"ttl": "2h"})])), "Input should be '5m' or '1h'"),
         (claude(user("a"), prompt_cache_key="k"), "prompt_cache_key: Extra inputs"),
-        (claude(user("a"), max_tokens=0, stream=True), "max_tokens"),
+        (claude(user("a"), max_tokens=0, stream=True), "max_tokens: 0"),
+        (claude(user("a"), max_tokens=0, thinking={"type": "enabled", "budget_tokens": 1024}), "max_tokens: 0"),
+        (claude(user("a"), max_tokens=0, output_config={"format": {"type": "json_schema"}}), "max_tokens: 0"),
+        (claude(user("a"), max_tokens=0, tool_choice={"type": "any"}), "max_tokens: 0"),
     ],
 )
 def test_refusals(provider, serve, body, message):

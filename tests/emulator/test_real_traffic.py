@@ -31,16 +31,33 @@ FIELDS = st.sampled_from(
         "mode",
         "configs",
         "defer_loading",
+        "cachePoint",
+        "document",
+        "toolResult",
+        "tools",
+        "toolChoice",
+        "parts",
+        "functionDeclarations",
     ]
 )
 SCALARS = st.sampled_from([None, True, 0, "", "text", "user", "tool", "system", "tool_result", "ephemeral", "1h"])
 JUNK = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(FIELDS, inner), max_leaves=12)
 PARTS = st.lists(st.dictionaries(FIELDS, JUNK, max_size=3), max_size=2)
 MESSAGES = st.lists(st.fixed_dictionaries({"role": SCALARS, "content": PARTS | JUNK}), max_size=2)
+MODELS = ["claude-opus-5", "claude-3-haiku", "gpt-5", "gpt-6.2", "amazon.nova-lite-v1:0", "gemini-2.5-pro"]
+OPTIONAL_FIELDS = [
+    "tools",
+    "system",
+    "cache_control",
+    "prompt_cache_options",
+    "toolConfig",
+    "tool_choice",
+    "max_tokens",
+]
 BODIES = st.fixed_dictionaries(
-    {"model": st.sampled_from(["claude-opus-5", "gpt-5", "gpt-6.2"]), "anthropic_version": SCALARS}
-    | dict.fromkeys(["messages", "input"], MESSAGES | JUNK),
-    optional=dict.fromkeys(["tools", "system", "cache_control", "prompt_cache_options"], PARTS | JUNK),
+    {"model": st.sampled_from(MODELS), "anthropic_version": SCALARS}
+    | dict.fromkeys(["messages", "input", "contents"], MESSAGES | JUNK),
+    optional=dict.fromkeys(OPTIONAL_FIELDS, PARTS | JUNK),
 )
 
 
@@ -70,7 +87,7 @@ def test_recorded_requests_are_billed(provider):
     if not shared:
         pytest.skip("HEADROOM_TEST_SHARED does not name the folder with the recorded exchanges")
     with gzip.open(Path(shared) / "recorded" / "exchanges.jsonl.gz") as lines:
-        rows = [row for row in map(json.loads, lines) if row["api"] in get_args(Api)]
+        rows = [row for row in map(json.loads, lines) if find_endpoint(row["path"])]
     refusals = []
     for now, row in enumerate(rows):
         body, endpoint = json.loads(row["request"]), find_endpoint(row["path"])

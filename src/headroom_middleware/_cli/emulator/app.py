@@ -5,11 +5,13 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qs
 
-from .endpoints import Endpoint, find_endpoint
+from .claude import is_prewarm
+from .endpoints import Endpoint, find_served_endpoint
 from .provider import Provider
 from .replies import FORMATS
-from .replies.common import Call, Reply, json_reply
+from .replies.common import WORDS, Call, Reply, json_reply
 from .validation import Json, Refused, as_object
 
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -33,6 +35,7 @@ class ProviderApp:
 
     `before_answer` is awaited after a request has been billed and before its writes can be read, and
     `between_chunks` inside a stream. With `record`, every request is kept in `received`.
+    `aliases` gives the models behind names that hide them, such as Bedrock's application profiles.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class ProviderApp:
         *,
         clock: Callable[[], float] = time.time,
         record: bool = False,
+        aliases: Mapping[str, str] | None = None,
         before_answer: Pause | None = None,
         between_chunks: Pause | None = None,
     ) -> None:
@@ -49,35 +53,42 @@ class ProviderApp:
         self.between_chunks = between_chunks
         self._clock = clock
         self._record = record
+        self._aliases = aliases or {}
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (body := await _read_body(receive)) is None:
             return
+        query = scope.get("query_string", b"").decode("latin-1")
         if self._record:
             headers = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in scope["headers"]}
-            self.received.append(Received(scope["path"], scope.get("query_string", b"").decode(), headers, body))
-        if scope["method"] == "POST" and (endpoint := find_endpoint(scope["path"])):
-            reply = await self._answer(endpoint, body)
+            self.received.append(Received(scope["path"], query, headers, body))
+        if scope["method"] == "POST" and (endpoint := find_served_endpoint(scope["path"])):
+            reply = await self._answer(endpoint, query, body)
         else:
             reply = json_reply({"type": "error", "error": {"type": "not_found_error", "message": "Not found"}}, 404)
         await self._send(reply, send)
 
-    async def _answer(self, endpoint: Endpoint, raw: bytes) -> Reply:
+    async def _answer(self, endpoint: Endpoint, query: str, raw: bytes) -> Reply:
         answer, refuse = FORMATS[endpoint.api]
         try:
             body = _parse(raw)
-            model: Any = endpoint.model or body.get("model") or endpoint.deployment
+            if endpoint.streams:
+                body["stream"] = True
+            name: Any = endpoint.model or body.get("model") or endpoint.deployment
+            model = self._aliases.get(name, name) if isinstance(name, str) else name
             receipt = self.provider.accept(endpoint.api, body, self._clock(), model=model)
         except Refused as error:
             return refuse(error)
         if self.before_answer:
             await self.before_answer()
         self.provider.publish(receipt)
-        return answer(Call(body, model, endpoint.streams or bool(body.get("stream")), receipt.usage))
+        output_tokens = 0 if is_prewarm(body) else len(WORDS)
+        return answer(Call(body, model, bool(body.get("stream")), receipt.usage, output_tokens, parse_qs(query)))
 
     async def _send(self, reply: Reply, send: Send) -> None:
         *leading, last = reply.chunks
-        headers = [(b"content-type", reply.content_type.encode())]
+        named = {"content-type": reply.content_type, **reply.headers}
+        headers = [(name.encode(), value.encode()) for name, value in named.items()]
         if not leading:
             headers.append((b"content-length", b"%d" % len(last)))
         await send({"type": "http.response.start", "status": reply.status, "headers": headers})

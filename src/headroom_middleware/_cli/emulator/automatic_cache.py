@@ -1,4 +1,4 @@
-"""A cache that keeps every prompt for free and matches in steps of 128 tokens: OpenAI's before GPT-5.6."""
+"""A cache that keeps every prompt for free and matches in steps of 128 tokens: Gemini's, and GPT's before 5.6."""
 
 import hashlib
 
@@ -10,7 +10,10 @@ _STEP_TOKENS = 128
 _STEP_BYTES = _STEP_TOKENS * BYTES_PER_TOKEN
 
 
-def bill_automatic(store: Store, prompt: Prompt, terms: Terms, now: float, *, lifetime: int) -> Receipt:
+def bill_automatic(
+    store: Store, prompt: Prompt, terms: Terms, now: float, *, lifetime: int, unread_tail: int = 0
+) -> Receipt:
+    """Read the longest opening that is held, short of the last `unread_tail` tokens, and keep the whole prompt."""
     text = b"".join(block.text for block in prompt.blocks)
     tokens = len(text) // BYTES_PER_TOKEN
     chain, steps = hashlib.sha256(prompt.root), []
@@ -18,7 +21,7 @@ def bill_automatic(store: Store, prompt: Prompt, terms: Terms, now: float, *, li
         chain.update(text[end - _STEP_BYTES : end])
         steps.append(chain.digest())
 
-    matched = len(store.surviving(steps, now)) * _STEP_TOKENS
+    matched = min(len(store.surviving(steps, now)), (tokens - unread_tail) // _STEP_TOKENS) * _STEP_TOKENS
     read = matched if matched >= terms.minimum_tokens else 0
     writes = [Write(step, lifetime, True) for step in steps] if tokens >= terms.minimum_tokens else []
     return Receipt(Usage(tokens, read, {}, tokens - read + terms.read_price * read), writes, now)

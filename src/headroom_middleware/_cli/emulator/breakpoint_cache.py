@@ -1,4 +1,4 @@
-"""A cache that writes only at chosen blocks, for a surcharge: Claude's, and OpenAI's from GPT-5.6."""
+"""A cache that writes only at chosen blocks, mostly for a surcharge: Claude's, Nova's, and OpenAI's from GPT-5.6."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -35,5 +35,6 @@ def bill_breakpoints(
         cursor = point + 1
 
     plain = prompt.tokens - read - written.total()
-    bill = plain + terms.read_price * read + sum(_WRITE_PRICE[life] * tokens for life, tokens in written.items())
+    writing = sum(_WRITE_PRICE[lifetime] * tokens for lifetime, tokens in written.items())
+    bill = plain + terms.read_price * read + (writing if terms.surcharges_writes else written.total())
     return Receipt(Usage(prompt.tokens, read, dict(written), bill), writes, now)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .breakpoint_cache import bill_breakpoints
 from .claude_markers import Placed, marker_lifetimes
-from .models import claude_terms
+from .models import Terms
 from .prompt import Prompt
 from .store import Receipt, Store
 from .validation import Json, Refused, as_object, as_objects, as_parts, messages_of
@@ -13,14 +13,13 @@ _LOOKBACK = 20
 _BILLING_BLOCK = "x-anthropic-billing-header:"
 
 
-def bill_claude(store: Store, body: Json, model: str, now: float) -> Receipt:
+def bill_claude(store: Store, body: Json, model: str, terms: Terms, now: float) -> Receipt:
     if "prompt_cache_key" in body:
         raise Refused("prompt_cache_key: Extra inputs are not permitted")
-    if body.get("max_tokens") == 0 and body.get("stream"):
-        raise Refused("max_tokens: 0 is not supported when stream is true")
+    if is_prewarm(body) and (conflict := _conflict_with_prewarm(body)):
+        raise Refused(f"max_tokens: 0 is not supported {conflict}")
     prompt = Prompt(model)
-    markers = marker_lifetimes(list(_lay_out(body, prompt)), body.get("cache_control"))
-    terms = claude_terms(model)
+    markers = marker_lifetimes(list(_lay_out(body, prompt)), body.get("cache_control"), terms.sells_hour)
     in_reach = (
         index
         for marker in markers
@@ -28,6 +27,23 @@ def bill_claude(store: Store, body: Json, model: str, now: float) -> Receipt:
         for index in range(max(0, marker - _LOOKBACK + 1), marker + 1)
     )
     return bill_breakpoints(store, prompt, terms, now, write_at=markers, look_at=in_reach)
+
+
+def is_prewarm(body: Json) -> bool:
+    """Whether the request asks for its cache writes alone, and no output."""
+    return body.get("max_tokens") == 0
+
+
+def _conflict_with_prewarm(body: Json) -> str | None:
+    if body.get("stream"):
+        return "when stream is true"
+    if as_object(body.get("thinking"), "thinking").get("type") == "enabled":
+        return "when thinking is enabled"
+    if as_object(body.get("output_config"), "output_config").get("format"):
+        return "with output_config.format"
+    if as_object(body.get("tool_choice"), "tool_choice").get("type") in ("any", "tool"):
+        return "when tool_choice forces tool use"
+    return None
 
 
 def without_billing_block(body: Json) -> Json:

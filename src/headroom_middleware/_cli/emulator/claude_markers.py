@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .breakpoint_cache import FIVE_MINUTES, HOUR
-from .validation import Json, Refused, as_object
+from .validation import Json, Refused, as_object, as_objects, as_parts, messages_of
 
 _MOST_MARKERS = 4
 _NO_MARKER_FIELD = ("thinking", "redacted_thinking", "fallback", "mcp_tool_listing")
@@ -16,7 +16,7 @@ class Placed(NamedTuple):
     block: int  # its place in the prompt
 
 
-def marker_lifetimes(parts: Sequence[Placed], top_level: object) -> dict[int, int]:
+def marker_lifetimes(parts: Sequence[Placed], top_level: object, sells_hour: bool) -> dict[int, int]:
     """The lifetime that each marked block asks for."""
     from_code = [placed.part.get("id") for placed in parts if _called_by_code(placed.part)]
     markers: dict[int, tuple[int, str]] = {}
@@ -41,6 +41,8 @@ def marker_lifetimes(parts: Sequence[Placed], top_level: object) -> dict[int, in
 
     shortest = HOUR
     for lifetime, path in markers.values():
+        if lifetime == HOUR and not sells_hour:
+            raise Refused(f"{path}.ephemeral.ttl: Extra inputs are not permitted")
         if lifetime > shortest:
             raise Refused(
                 f"{path}.ttl: a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block. "
@@ -48,6 +50,13 @@ def marker_lifetimes(parts: Sequence[Placed], top_level: object) -> dict[int, in
             )
         shortest = lifetime
     return {block: lifetime for block, (lifetime, _) in markers.items()}
+
+
+def has_markers(body: Json) -> bool:
+    parts = [*as_objects(body.get("tools"), "tools"), *as_parts(body.get("system"), "system")]
+    for number, message in enumerate(messages_of(body)):
+        parts += as_parts(message.get("content"), f"messages.{number}.content")
+    return any(_is_marked(holder) for holder in [body, *parts])
 
 
 def _lifetime(marker: object, path: str) -> int:

@@ -2,7 +2,7 @@
 
 from .validation import Json, as_object, as_objects, as_parts, messages_of
 
-_SHARED_FIELDS = ("cache_control", "thinking", "speed", "output_config")
+_SHARED_FIELDS = ("cache_control", "thinking", "speed", "output_config", "max_tokens", "stream")
 
 
 def to_messages_request(chat: Json) -> Json:
@@ -21,11 +21,17 @@ def to_messages_request(chat: Json) -> Json:
 
     request = {field: chat[field] for field in _SHARED_FIELDS if field in chat}
     if chat.get("tool_choice") not in (None, "auto"):
-        request["tool_choice"] = chat["tool_choice"]
+        request["tool_choice"] = _tool_choice(chat["tool_choice"])
     if effort := chat.get("reasoning_effort"):
         request.setdefault("thinking", {"type": "enabled", "effort": effort})
     tools = [_tool(tool) for tool in as_objects(chat.get("tools"), "tools")]
     return {**request, "tools": tools, "system": system, "messages": messages}
+
+
+def _tool_choice(choice: object) -> Json:
+    if isinstance(choice, str):
+        return {"type": "any" if choice == "required" else choice}
+    return {"type": "tool", "name": choice}
 
 
 def _marker(*holders: Json) -> Json:

@@ -14,6 +14,8 @@ _PATHS: dict[Api, re.Pattern[str]] = {
     "vertex_predict": re.compile(
         r"/publishers/anthropic/models/(?!count-tokens:)(?P<model>[^/]+):(?:rawPredict|(?P<stream>streamRawPredict))$"
     ),
+    "bedrock_converse": re.compile(r"/model/(?P<model>.+)/converse(?P<stream>-stream)?$"),
+    "gemini_generate": re.compile(r"/models/(?P<model>[^/]+):(?:generateContent|(?P<stream>streamGenerateContent))$"),
 }
 
 
@@ -26,6 +28,12 @@ class Endpoint:
 
 
 def find_endpoint(path: str) -> Endpoint | None:
+    """The endpoint, if it is one that the commands replay."""
+    endpoint = find_served_endpoint(path)
+    return None if endpoint and endpoint.api in ("bedrock_converse", "gemini_generate") else endpoint
+
+
+def find_served_endpoint(path: str) -> Endpoint | None:
     for api, pattern in _PATHS.items():
         if found := pattern.search(unquote(path)):
             named = found.groupdict()

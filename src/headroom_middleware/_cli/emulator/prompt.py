@@ -9,7 +9,7 @@ BYTES_PER_TOKEN = 4
 
 # An image is billed by its pixels, up to about 1,600 tokens, however long its base64 is.
 _ATTACHMENT_BYTES = 1600 * BYTES_PER_TOKEN
-_LARGE_ATTACHMENT = re.compile(rb'(?:"data": "|;base64,)[A-Za-z0-9+/=]{%d,}' % _ATTACHMENT_BYTES)
+_LARGE_ATTACHMENT = re.compile(rb'(?:"data": "|"bytes": "|;base64,)[\w+/=-]{%d,}' % _ATTACHMENT_BYTES)
 
 
 @dataclass(frozen=True, slots=True)

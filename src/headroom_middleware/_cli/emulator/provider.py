@@ -4,12 +4,24 @@ from typing import Literal
 
 from .claude import bill_claude, without_billing_block
 from .claude_via_chat import to_messages_request
-from .models import is_claude
+from .claude_via_responses import to_chat_request
+from .clouds import bill_invoke, bill_vertex
+from .converse import bill_converse
+from .gemini import bill_gemini
+from .models import claude_terms, is_claude
 from .openai import bill_openai
 from .store import Receipt, Store, Usage
 from .validation import Json, Refused, as_object
 
-Api = Literal["anthropic_messages", "openai_chat", "openai_responses", "bedrock_invoke", "vertex_predict"]
+Api = Literal[
+    "anthropic_messages",
+    "openai_chat",
+    "openai_responses",
+    "bedrock_invoke",
+    "vertex_predict",
+    "bedrock_converse",
+    "gemini_generate",
+]
 
 
 class Provider:
@@ -19,6 +31,7 @@ class Provider:
         self.bill = 0.0
         self.uncached = 0
         self.read = 0
+        self.vertex_caching = True  # a project can have it turned off, and then refuses markers
         self._store = Store()
 
     @property
@@ -51,16 +64,20 @@ class Provider:
         self._store.clear()
 
     def _bill(self, api: Api, body: Json, model: str, now: float) -> Receipt:
+        store = self._store
         match api:
             case "anthropic_messages":
-                return bill_claude(self._store, without_billing_block(body), model, now)
-            case "bedrock_invoke" | "vertex_predict":
-                if "anthropic_version" not in body:
-                    raise Refused("anthropic_version: Field required")
-                if api == "bedrock_invoke" and "cache_control" in body:
-                    raise Refused("cache_control: Extra inputs are not permitted")
-                return bill_claude(self._store, body, model, now)
-            case "openai_chat" if is_claude(model):
-                return bill_claude(self._store, to_messages_request(body), model, now)
+                return bill_claude(store, without_billing_block(body), model, claude_terms(model), now)
+            case "bedrock_invoke":
+                return bill_invoke(store, body, model, now)
+            case "bedrock_converse":
+                return bill_converse(store, body, model, now)
+            case "vertex_predict":
+                return bill_vertex(store, body, model, now, caching=self.vertex_caching)
+            case "gemini_generate":
+                return bill_gemini(store, body, model, now)
+            case "openai_chat" | "openai_responses" if is_claude(model):
+                chat = to_chat_request(body) if api == "openai_responses" else body
+                return bill_claude(store, to_messages_request(chat), model, claude_terms(model), now)
             case "openai_chat" | "openai_responses":
-                return bill_openai(self._store, body, model, now, responses=api == "openai_responses")
+                return bill_openai(store, body, model, now, responses=api == "openai_responses")

@@ -6,10 +6,11 @@ Json = dict[str, Any]
 
 
 class Refused(Exception):
-    """The provider would answer 400 with this message. OpenAI's errors also name a `param` and a `code`."""
+    """The provider would answer with this message and status. OpenAI's errors also name a `param` and a `code`."""
 
-    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
+        self.status = status
         self.param = param
         self.code = code
 

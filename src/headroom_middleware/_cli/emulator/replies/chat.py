@@ -2,6 +2,7 @@
 
 import json
 
+from ..claude import is_prewarm
 from ..models import is_claude
 from ..validation import Json, Refused
 from .common import CREATED, TEXT, WORDS, Call, Reply, json_reply, sse_reply
@@ -10,7 +11,8 @@ from .common import CREATED, TEXT, WORDS, Call, Reply, json_reply, sse_reply
 def answer(call: Call) -> Reply:
     head = {"id": "chatcmpl-emulated", "created": CREATED, "model": call.model}
     if not call.stream:
-        choice = {"index": 0, "message": {"role": "assistant", "content": TEXT}, "finish_reason": "stop"}
+        text, reason = (None, "length") if is_prewarm(call.body) else (TEXT, "stop")
+        choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": reason}
         return json_reply({**head, "object": "chat.completion", "choices": [choice], "usage": _usage(call)})
 
     deltas = [{"role": "assistant", "content": ""}, *({"content": word} for word in WORDS), {}]

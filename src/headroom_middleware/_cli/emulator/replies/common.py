@@ -1,8 +1,8 @@
 """The one answer that every request gets, and the plain encodings of it."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from ..store import Usage
 from ..validation import Json
@@ -19,6 +19,7 @@ class Call:
     stream: bool
     usage: Usage
     output_tokens: int = len(WORDS)
+    query: Mapping[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class Reply:
     status: int
     content_type: str
     chunks: list[bytes]
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 def json_reply(document: Json, status: int = 200) -> Reply:

@@ -1,6 +1,7 @@
 """Anthropic Messages, which Vertex speaks too."""
 
 from ..breakpoint_cache import FIVE_MINUTES, HOUR
+from ..claude import is_prewarm
 from ..validation import Json, Refused
 from .common import TEXT, WORDS, Call, Reply, json_reply, named_events
 
@@ -14,13 +15,14 @@ def refuse(error: Refused) -> Reply:
 
 
 def message(call: Call) -> Json:
+    prewarm = is_prewarm(call.body)
     return {
         "id": "msg_emulated",
         "type": "message",
         "role": "assistant",
         "model": call.model,
-        "content": [{"type": "text", "text": TEXT}],
-        "stop_reason": "end_turn",
+        "content": [] if prewarm else [{"type": "text", "text": TEXT}],
+        "stop_reason": "max_tokens" if prewarm else "end_turn",
         "stop_sequence": None,
         "usage": _usage(call),
     }

@@ -1,6 +1,7 @@
 """OpenAI Responses."""
 
 from ..breakpoint_cache import HALF_HOUR, TWELVE_HOURS
+from ..models import is_claude
 from ..validation import Json
 from .common import CREATED, TEXT, WORDS, Call, Reply, json_reply, named_events
 
@@ -47,7 +48,7 @@ def _events(response: Json) -> list[Json]:
 def _usage(call: Call) -> Json:
     usage = call.usage
     details: Json = {"cached_tokens": usage.read_tokens, "cache_write_tokens": usage.written_tokens}
-    if usage.written_tokens:
+    if usage.written_tokens and not is_claude(call.model):  # LiteLLM leaves out Claude's split by lifetime
         details["cache_write_tokens_details"] = {
             "ttl_30m_tokens": usage.written_by_lifetime.get(HALF_HOUR, 0),
             "ttl_12h_tokens": usage.written_by_lifetime.get(TWELVE_HOURS, 0),

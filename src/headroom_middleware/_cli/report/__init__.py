@@ -1,0 +1,1 @@
+"""`headroom-middleware report`: what caching saved and what to fix next, from exported spans."""

@@ -1,0 +1,78 @@
+"""The words and number formats that the terminal and the page share."""
+
+from ..messages import clipped, counted
+from .holdout import FEWEST_CONVERSATIONS, Measurement
+from .summary import Group, Summary, Todo
+
+BASIS = (
+    "Dollars are the providers' own token counts at list prices. Saved is against no caching at all, whoever earned "
+    "it. Lost is an estimate of the spend on text that could have been read from the cache."
+)
+
+_LONGEST_NAME = 120
+
+
+def money(amount: float) -> str:
+    """Cents, unless they would hide a small amount."""
+    digits = 4 if 0.00005 <= abs(amount) < 0.01 else 2
+    return f"{'-' if round(amount, digits) < 0 else ''}${abs(amount):,.{digits}f}"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{round(share * 100)}%"
+
+
+def share_of(part: float, whole: float) -> float | None:
+    return part / whole if whole > 0 else None
+
+
+def name(text: str) -> str:
+    return clipped(text, _LONGEST_NAME)
+
+
+def extent(summary: Summary) -> str:
+    requests, first, last = counted(summary.totals.requests, "request"), summary.first, summary.last
+    if first is None or last is None:
+        return requests
+    end = f"{last:%H:%M}" if first.date() == last.date() else f"{last:%Y-%m-%d %H:%M}"
+    return f"{requests}, {first:%Y-%m-%d %H:%M} to {end} UTC"
+
+
+def owner(row: Group | Todo) -> list[str]:
+    """What tells a reader whose a digest is."""
+    labels = [name(f"{label}={value}") for label, value in sorted(row.labels.items())]
+    return [*labels, name(row.model)] if row.model else labels
+
+
+def place(todo: Todo) -> str | None:
+    return todo.path and name(todo.path) + (f", line {todo.line}" if todo.line else "")
+
+
+def loss(todo: Todo) -> str:
+    return money(todo.lost_usd) if todo.lost_usd else f"{todo.lost_tokens:,} tokens"
+
+
+def holdout_verdict(measured: Measurement) -> str:
+    dollars, share = measured.saving_usd, measured.saving_share
+    if dollars is None or share is None:
+        return "Nothing can be measured yet: one arm has no priced request."
+    size = f"{money(abs(dollars.value))}, or {percent(abs(share.value))}"
+    change = f"saved {size} of" if dollars.value >= 0 else f"added {size}, to"
+    if dollars.low is None or dollars.high is None or share.low is None or share.high is None:
+        return (
+            f"There are too few conversations for an interval: each arm needs {FEWEST_CONVERSATIONS}. "
+            f"So far the middleware seems to have {change} the treated requests' bill, which may be chance."
+        )
+    verdict = (
+        f"The middleware {change} the treated requests' bill. The 95% interval of the saving is "
+        f"{money(dollars.low)} to {money(dollars.high)} ({percent(share.low)} to {percent(min(1.0, share.high))})."
+    )
+    return f"{verdict} It includes zero, so this may be chance." if dollars.low <= 0 <= dollars.high else verdict
+
+
+def holdout_arms(measured: Measurement) -> str:
+    treated, held = (
+        f"{counted(arm.conversations, 'conversation')}, {counted(arm.requests, 'request')}, {money(arm.cost_usd)}"
+        for arm in (measured.treated, measured.holdout)
+    )
+    return f"Treated: {treated}. Held out: {held}."

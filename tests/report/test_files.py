@@ -1,0 +1,158 @@
+"""The same spans give the same report however they were saved, and damage is named."""
+
+import gzip
+import json
+import os
+import pty
+import re
+
+import pytest
+
+from headroom_middleware._cli.report import documents
+from tests.cli.processes import run, start
+from tests.report.spans import jaeger_download, other_span, otlp_lines, span
+
+SPANS = [
+    span(0, app="a", team="équipe", cost=1.0, saving=-0.25, read=0),
+    span(70, app="12345678", cost=2.0, lost=0.5, tokens_lost=9, remedy="split_text", path="system", line=3),
+    other_span(),
+    span(500, app="a", team="équipe", cost=4.0, saving=3.0, read=900),
+    span(900, app="b", cost=None, **{"headroom.usage.inconsistent": True}),
+    span(950, app="b", cost=8.0, **{"headroom.usage.inconsistent": False}),
+]
+CLEAN = otlp_lines(SPANS)
+LINES = CLEAN.splitlines(keepends=True)
+EXPORTS = [json.loads(line) for line in LINES]
+PRETTY = [json.dumps(each, indent=2, ensure_ascii=False) + "\n" for each in EXPORTS]
+
+FORMS = {
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "joined files with BOMs": b"".join(line.encode("utf-8-sig") for line in LINES),
+    "CRLF and blank lines": "\r\n" + CLEAN.replace("\n", "\r\n \r\n"),
+    "no last newline": CLEAN.strip(),
+    "no newlines": CLEAN.replace("\n", ""),
+    "UTF-16": "".join(PRETTY).encode("utf-16"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip in members": b"".join(gzip.compress(line.encode()) for line in LINES),
+    "pretty": "".join(PRETTY),
+    "pretty with no indent": "\n".join(json.dumps(each, indent=0) for each in EXPORTS),
+    "an array": json.dumps(EXPORTS),
+    "an array by lines": "[\n" + ",\n".join(map(str.strip, LINES)) + "\n]",
+    "sorted keys": json.dumps(EXPORTS, indent=1, sort_keys=True),
+    "bare integers": re.sub(r'("intValue"|UnixNano"):"(\d+)"', r"\1:\2", CLEAN),
+    "among metrics and logs": '{"resourceMetrics":[{}]}\n' + CLEAN + '{"resourceLogs":[]}\n',
+    "Jaeger": jaeger_download(SPANS),
+    "Jaeger, pretty": jaeger_download(SPANS, indent=4),
+    "Jaeger, all strings": jaeger_download(SPANS, as_strings=True),
+    "Jaeger, gzip": gzip.compress(jaeger_download(SPANS).encode()),
+}
+
+
+def bad_lines(ran):
+    return [(each["line"], each["reason"]) for each in ran.json["skipped"]["bad_lines"]]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_reads_alike(report, form):
+    clean = report(CLEAN, "--json").json
+    assert (clean["totals"]["requests"], clean["totals"]["cost_usd"]) == (5, 15)
+    assert report(FORMS[form], "--json").json == clean
+
+
+@pytest.mark.parametrize("form", ["BOM", "Jaeger", "no newlines", "pretty"])
+def test_lines_too_long_to_hold_read_alike(report, monkeypatch, form):
+    clean = report(CLEAN, "--json").json
+    monkeypatch.setattr(documents, "_LONGEST_PIECE", 37)
+    assert report(FORMS[form], "--json").json == clean
+
+
+def test_a_span_counts_once_across_files_and_formats(command, tmp_path):
+    (tmp_path / "a").write_text(CLEAN + LINES[0])
+    (tmp_path / "b").write_text(jaeger_download([*SPANS, span(cost=16.0)]))
+    found = command("report", tmp_path / "a", tmp_path / "b", "--json").json
+    assert (found["totals"]["cost_usd"], found["skipped"]["repeated_spans"]) == (31, 7)
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (b"INFO starting", "not JSON"),
+        (b"{", "cut short"),
+        (b'{"resourceSpans":[{"scopeSpans":[', "cut short"),
+        (b'{"resourceSpans":[{"scopeSp', "cut short"),
+        (b'{"resourceSpans":"\xe9\xe9"}', "not UTF-8"),
+        (b'{"level":"info"}', "neither OTLP nor Jaeger"),
+        (b"17", "neither OTLP nor Jaeger"),
+        (b"[" * 100_000, "nested"),
+        (b'{"data":[{"spans":[7]}]}', "a span is left out"),
+        (otlp_lines([span(cost=float("nan"))]).strip().encode(), "headroom.cost.usd"),
+        (otlp_lines([span(cost="1,5")]).strip().encode(), "headroom.cost.usd"),
+        (otlp_lines([span(lost=-1.0)]).strip().encode(), "headroom.cost.lost_usd"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named_and_spoils_no_other(report, line, reason):
+    ran = report(LINES[0].encode() + line + b"\n" + "".join(LINES[1:]).encode(), "--json")
+    [(number, said)] = bad_lines(ran)
+    assert (ran.status, number, ran.json["totals"]["cost_usd"]) == (0, 2, 15)
+    assert reason in said
+
+
+def test_a_line_cut_anywhere_is_named_and_keeps_its_whole_spans(report):
+    kept = set()
+    for length in range(1, len(LINES[0]) - 1, 41):
+        ran = report(LINES[0][:length] + "\n" + "".join(LINES[1:]), "--json")
+        assert [number for number, _ in bad_lines(ran)] == [1]
+        kept.add(ran.json["totals"]["cost_usd"])
+    assert {12, 13} <= kept <= {12, 13, 15}
+
+
+def test_damage_in_a_pretty_document_is_one_complaint(report):
+    ran = report(PRETTY[0].replace('"scopeSpans"', "scopeSpans") + "".join(PRETTY[1:]), "--json")
+    [(number, reason)] = bad_lines(ran)
+    assert "scopeSpans" in PRETTY[0].splitlines()[number - 1]
+    assert "from line 1 is left out" in reason
+    assert ran.json["totals"]["cost_usd"] == 12
+
+
+def test_a_cut_download_and_a_cut_gzip_file_give_what_they_hold(report):
+    many = [span() for _ in range(200)]
+    for content in (jaeger_download(many), gzip.compress(otlp_lines(many).encode())):
+        ran = report(content[: len(content) // 2], "--json")
+        assert 50 < ran.json["totals"]["requests"] < 150
+        assert "cut short" in bad_lines(ran)[0][1]
+
+
+def test_the_terminal_names_bad_lines(report):
+    assert "spans.json, line 4: not JSON" in report(CLEAN + "oops\n").output.replace("\n", "").replace("  ", " ")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [("", "no spans at all"), ("a,b\n", "line 1: not JSON"), ([other_span()], "only 1 span")]
+)
+def test_a_file_without_our_spans_is_trouble(report, content, cause):
+    ran = report(content)
+    assert (ran.status, ran.output) == (2, "")
+    assert cause in ran.errors
+
+
+def test_the_page_never_overwrites_the_spans(report, tmp_path):
+    assert report(CLEAN, "--html", tmp_path / "spans.json").status == 2
+    assert (tmp_path / "spans.json").read_text() == CLEAN
+
+
+def test_standard_input_and_no_plotting_library():
+    status, output, errors = run(
+        "report", "-", "--json", piped=FORMS["gzip"], prelude="sys.modules['matplotlib'] = None"
+    )
+    assert (status, errors, json.loads(output)["totals"]["cost_usd"]) == (0, "", 15)
+
+
+def test_a_terminal_sees_progress(tmp_path):
+    (tmp_path / "spans").write_text(CLEAN)
+    screen, terminal = pty.openpty()
+    with start("report", tmp_path / "spans", "--json", stderr=terminal, TERM="xterm") as process:
+        os.close(terminal)
+        assert json.load(process.stdout)["totals"]["requests"] == 5
+        assert b"Read " in os.read(screen, 4096)
+    os.close(screen)

@@ -1,6 +1,5 @@
 """One way to run the traffic: the WSGI middleware, called in process, in front of a provider of its own."""
 
-import io
 import json
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -12,6 +11,7 @@ from headroom_middleware import HeadroomWSGIMiddleware, Result
 from ..calls import Call
 from ..emulator import Provider, Refused, Usage
 from ..emulator.replies import FORMATS, common
+from ..in_process import send_through
 from ..settings import OFFLINE
 
 ARMS: dict[str, dict[str, str]] = {
@@ -36,21 +36,10 @@ class Arm:
     def send(self, call: Call, now: float) -> Outcome:
         """Raises `Refused`."""
         self._call, self._now = call, now
-        environ: WSGIEnvironment = {
-            "REQUEST_METHOD": "POST",
-            "PATH_INFO": call.path,
-            "CONTENT_TYPE": "application/json",
-            "CONTENT_LENGTH": str(len(call.body)),
-            "wsgi.input": io.BytesIO(call.body),
-        }
-        if call.session:
-            environ["HTTP_X_SESSION_ID"] = call.session
-        response: Any = self._middleware(environ, _discard_response)
-        b"".join(response)
-        response.close()
+        result = send_through(self._middleware, call)
         if isinstance(self._verdict, Refused):
             raise self._verdict
-        return Outcome(self._verdict, environ["headroom"])
+        return Outcome(self._verdict, result)
 
     def _gateway(self, environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
         api, model = self._call.api, self._aliases.get(self._call.model, self._call.model)
@@ -64,7 +53,3 @@ class Arm:
             reply = refuse(self._verdict)
         start_response(f"{reply.status} {HTTPStatus(reply.status).phrase}", [("Content-Type", reply.content_type)])
         return reply.chunks
-
-
-def _discard_response(*_: object) -> Any:
-    return lambda chunk: None

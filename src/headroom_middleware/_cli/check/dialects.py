@@ -1,0 +1,122 @@
+"""How each API spells a probe, where it takes it, and which key goes with it."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+Json = dict[str, Any]
+Marker = Literal["claude", "claude_hour", "breakpoint"]
+
+OUTPUT_TOKENS = 16  # the least that Responses takes
+
+_MARKERS: dict[Marker | None, Json] = {
+    None: {},
+    "claude": {"cache_control": {"type": "ephemeral"}},
+    "claude_hour": {"cache_control": {"type": "ephemeral", "ttl": "1h"}},
+    "breakpoint": {"prompt_cache_breakpoint": {"mode": "explicit"}},
+}
+_OPENAI_MODEL = re.compile(r"gpt-|(?:^|/)o\d")
+_VERSIONED = re.compile(r"/v\d|/deployments/")
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """One request. Probes with one prefix open alike, so that a router with affinity sees one conversation."""
+
+    system: str | tuple[str, ...]  # a string, or blocks
+    question: str
+    marker: Marker | None = None  # on the last system block; after a string, on the opening message
+    stream: bool = False
+    asks_for_usage: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class KeyHeader:
+    name: str
+    scheme: str = ""
+
+
+_BEARER = KeyHeader("authorization", "Bearer ")
+
+
+class Dialect(ABC):
+    keys: ClassVar[Mapping[str, KeyHeader]]  # by variable; the first that is set counts
+    headers: ClassVar[Mapping[str, str]] = {}
+    ending: ClassVar[str]
+    text_type: ClassVar[str] = "text"
+
+    def path(self, base: str, model: str, stream: bool) -> str:
+        """`base` may also be the whole path. Hosts that copy OpenAI put their version anywhere in it."""
+        if base.endswith(self.ending):
+            return base
+        return base + ("" if _VERSIONED.search(base) else "/v1") + self.ending
+
+    @abstractmethod
+    def body(self, probe: Probe, model: str) -> Json: ...
+
+    def _system(self, probe: Probe) -> str | list[Json]:
+        return probe.system if isinstance(probe.system, str) else self._blocks(probe.system, probe.marker)
+
+    def _turns(self, probe: Probe) -> list[Json]:
+        opening = "Reply with the word OK."
+        marked = probe.marker and isinstance(probe.system, str)
+        return [
+            {"role": "user", "content": self._blocks((opening,), probe.marker) if marked else opening},
+            {"role": "assistant", "content": "OK"},
+            {"role": "user", "content": probe.question},
+        ]
+
+    def _blocks(self, texts: tuple[str, ...], marker: Marker | None) -> list[Json]:
+        *leading, last = ({"type": self.text_type, "text": text} for text in texts)
+        return [*leading, last | _MARKERS[marker]]
+
+
+class Messages(Dialect):
+    keys: ClassVar = {"ANTHROPIC_API_KEY": KeyHeader("x-api-key"), "ANTHROPIC_AUTH_TOKEN": _BEARER}
+    headers: ClassVar = {"anthropic-version": "2023-06-01"}
+    ending = "/v1/messages"
+
+    def path(self, base: str, model: str, stream: bool) -> str:
+        return base.removesuffix(self.ending).removesuffix("/v1") + self.ending
+
+    def body(self, probe: Probe, model: str) -> Json:
+        prompt = {"system": self._system(probe), "messages": self._turns(probe)}
+        return {"model": model, "max_tokens": OUTPUT_TOKENS, "stream": probe.stream, **prompt}
+
+
+class Chat(Dialect):
+    keys: ClassVar = {"OPENAI_API_KEY": _BEARER}
+    ending = "/chat/completions"
+
+    def body(self, probe: Probe, model: str) -> Json:
+        # OpenAI's reasoning models refuse the old name, and some other hosts the new one.
+        limit = "max_completion_tokens" if _OPENAI_MODEL.search(model) else "max_tokens"
+        messages = [{"role": "system", "content": self._system(probe)}, *self._turns(probe)]
+        body = {"model": model, limit: OUTPUT_TOKENS, "stream": probe.stream, "messages": messages}
+        if probe.stream and probe.asks_for_usage:
+            body["stream_options"] = {"include_usage": True}
+        return body
+
+
+class Responses(Dialect):
+    keys: ClassVar = {"OPENAI_API_KEY": _BEARER}
+    ending = "/responses"
+    text_type = "input_text"
+
+    def body(self, probe: Probe, model: str) -> Json:
+        messages = [{"role": "system", "content": self._system(probe)}, *self._turns(probe)]
+        options = {"max_output_tokens": OUTPUT_TOKENS, "stream": probe.stream, "store": False}
+        return {"model": model, **options, "input": [{"type": "message", **message} for message in messages]}
+
+
+DIALECTS: dict[str, Dialect] = {
+    "anthropic_messages": Messages(),
+    "openai_chat": Chat(),
+    "openai_responses": Responses(),
+}
+
+
+def default_api(model: str) -> str:
+    return "anthropic_messages" if "claude" in model.lower() else "openai_chat"

@@ -1,0 +1,174 @@
+"""The user's endpoint: send it a probe, and read the usage as the middleware would."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+from urllib.request import getproxies
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+import httpx
+
+from headroom_middleware import HeadroomWSGIMiddleware
+
+from ..calls import API_NAMES, Call, as_call
+from ..in_process import send_through
+from ..messages import Trouble, clipped
+from ..records import Unreadable, find_record
+from ..settings import OFFLINE
+from .dialects import DIALECTS, Probe
+from .key import find_key
+
+_TIMEOUT = 120  # seconds for one answer
+_CONNECT_TIMEOUT = 10
+_LONGEST_ANSWER = 2**20
+_LONGEST_MESSAGE = 300
+_HOUR_WRITE = re.compile(rb'"ephemeral_1h_input_tokens"\s*:\s*(\d{1,9})')
+
+
+class Refusal(Trouble):
+    """The endpoint found fault with the body."""
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """None means not reported."""
+
+    input: int | None = None  # reads and writes included
+    read: int | None = None
+    written: int | None = None
+    written_for_an_hour: int | None = None
+
+
+class Endpoint:
+    def __init__(self, url: str, api: str, model: str) -> None:
+        self.api, self.model = api, model
+        self._base, self._dialect = _base_url(url), DIALECTS[api]
+        self.key = find_key(self._dialect)
+        self.requests = 0
+        self.cost: float | None = None
+        self._answer: tuple[str, bytes]
+        self._meter = HeadroomWSGIMiddleware(self._repeat_answer, **{**OFFLINE, "mode": "observe"})
+        # No redirect and no proxy, so the key reaches one host. The transport still honours SSL_CERT_FILE.
+        self._client = httpx.Client(
+            transport=httpx.HTTPTransport(),
+            trust_env=False,
+            follow_redirects=False,
+            timeout=httpx.Timeout(_TIMEOUT, connect=_CONNECT_TIMEOUT),
+            headers={"accept-encoding": "identity", **self._dialect.headers, **self.key.headers},
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    @property
+    def shown_url(self) -> str:
+        """A query may hold a credential."""
+        return self.key.hide(str(self._url(stream=False).copy_with(query=None)))
+
+    @property
+    def sends_key_in_the_clear(self) -> bool:
+        local = self._base.host in ("localhost", "127.0.0.1", "::1")
+        return bool(self.key.secret) and self._base.scheme == "http" and not local
+
+    def call(self, probe: Probe) -> Call:
+        """The probe as the middleware would receive it."""
+        record = find_record({"model": self.model, "request": self._dialect.body(probe, self.model)})
+        try:
+            return as_call(record, API_NAMES[self.api])
+        except Unreadable as error:
+            raise Trouble(f"--model: {error}") from None
+
+    def send(self, probe: Probe) -> Counts:
+        """Raises `Refusal`, or `Trouble` for any other failure."""
+        self.requests += 1
+        try:
+            response, content = self._post(probe)
+        except httpx.HTTPError as error:
+            proxies = " Proxy variables are ignored, so that the key goes nowhere else." if getproxies() else ""
+            said = self._quoted(f"{type(error).__name__}: {error}")
+            raise Trouble(f"no answer from {self.shown_url} ({said}).{proxies}") from None
+        self._raise_for_failure(response, content)
+
+        self._answer = response.headers["content-type"], content
+        result = send_through(self._meter, self.call(probe))
+        if result.cost is not None:
+            self.cost = (self.cost or 0) + result.cost
+        hour = _HOUR_WRITE.search(content)
+        counts = result.input_tokens, result.cache_read_tokens, result.cache_write_tokens
+        return Counts(*counts, int(hour[1]) if hour else None)
+
+    def _url(self, stream: bool) -> httpx.URL:
+        base, _, query = self._base.raw_path.decode().partition("?")
+        path = self._dialect.path(base.rstrip("/"), self.model, stream)
+        separator = "&" if "?" in path else "?"
+        return self._base.copy_with(raw_path=(path + separator + query if query else path).encode())
+
+    def _post(self, probe: Probe) -> tuple[httpx.Response, bytes]:
+        deadline, content = time.monotonic() + _TIMEOUT, bytearray()
+        with self._client.stream("POST", self._url(probe.stream), json=self._dialect.body(probe, self.model)) as answer:
+            for chunk in answer.iter_bytes():
+                content += chunk
+                if len(content) > _LONGEST_ANSWER or time.monotonic() > deadline:
+                    limits = f"{_LONGEST_ANSWER:,} bytes or {_TIMEOUT} s"
+                    raise Trouble(f"the answer from {self.shown_url} did not end within {limits}")
+        return answer, bytes(content)
+
+    def _raise_for_failure(self, response: httpx.Response, content: bytes) -> None:
+        status, kind = response.status_code, response.headers.get("content-type", "no content type")
+        answered = f"{self.shown_url} answered {status}"
+        if response.is_redirect:
+            target = self._quoted(response.headers.get("location", "").partition("?")[0])
+            raise Trouble(f"{answered}, a redirect to {target}. The key goes only to --url, so give that address")
+        error = next(_errors(content), None)
+        if response.is_success and error is None:
+            if not re.search("json|event-?stream", kind):
+                raise Trouble(f"{answered} with {self._quoted(kind)}, which no model's API sends. Check --url")
+            return
+        message = f"{answered}: {self._quoted(error or content.decode(errors='replace')).rstrip('.')}"
+        if status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
+            raise Refusal(message)
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            variable = self.key.variable
+            message += f". The key came from {variable}" if self.key.secret else f". Set {variable}"
+        elif status == HTTPStatus.NOT_FOUND:
+            message += ". Check --url, --model and --api"
+        raise Trouble(message)
+
+    def _quoted(self, text: str) -> str:
+        """All that is printed of the endpoint's words passes through here."""
+        return clipped(" ".join(self.key.hide(text).split()), _LONGEST_MESSAGE)
+
+    def _repeat_answer(self, environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+        content_type, content = self._answer
+        start_response("200 OK", [("Content-Type", content_type)])
+        return [content]
+
+
+def _base_url(text: str) -> httpx.URL:
+    """The messages do not repeat it, since it may hold a password."""
+    try:
+        url = httpx.URL(text.strip())
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) >= 2**16:
+        raise Trouble("--url must be an http:// or https:// URL, such as https://api.anthropic.com")
+    if url.userinfo:
+        raise Trouble("--url must hold no user or password; the key comes from the environment")
+    return url.copy_with(fragment=None)
+
+
+def _errors(content: bytes) -> Iterator[str]:
+    """The messages in a body, or in the events of a stream: some hosts fail under a status of 200."""
+    events = [line.removeprefix(b"data:") for line in content.splitlines() if line.startswith(b"data:")]
+    for text in events or [content]:
+        with suppress(ValueError, RecursionError, AttributeError):
+            document: Any = json.loads(text)
+            if error := (document.get("response") or document).get("error"):
+                yield str(error.get("message") or error if isinstance(error, dict) else error)
+            elif document.get("type") == "error":
+                yield str(document.get("message"))

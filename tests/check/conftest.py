@@ -1,0 +1,37 @@
+import pytest
+
+from headroom_middleware._cli.check import recipe
+from headroom_middleware._cli.check.dialects import DIALECTS
+from tests.check.gateways import Gateway
+from tests.cli.conftest import command  # noqa: F401
+from tests.support.servers import serve_asgi
+
+
+@pytest.fixture(autouse=True)
+def _no_real_key_and_no_pause(monkeypatch):
+    for dialect in DIALECTS.values():
+        for variable in dialect.keys:
+            monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(recipe, "_SETTLING", 0)
+
+
+@pytest.fixture(scope="package")
+def _served():
+    gateway = Gateway()
+    with serve_asgi(gateway) as gateway.url:
+        yield gateway
+
+
+@pytest.fixture
+def site(_served):
+    """A sound gateway, until a test resets it with a fault."""
+    _served.reset()
+    return _served
+
+
+@pytest.fixture
+def check(command, site):  # noqa: F811
+    def run(model="claude-sonnet-4-5", *options, url=None, as_json=True):
+        return command("check", "--url", url or site.url, "--model", model, "--yes", *options, *["--json"] * as_json)
+
+    return run

@@ -10,6 +10,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 
 from ... import configure_opentelemetry
+from ..._integrations.export import otlp_is_asked_for
 
 if sys.platform != "win32":
     import fcntl
@@ -17,7 +18,7 @@ if sys.platform != "win32":
 
 def start_export(spans_path: str | None) -> Callable[[], None]:
     """Returns what to call at shutdown. The middleware flushes the OTLP exporters itself."""
-    over_otlp = _otlp_is_asked_for()
+    over_otlp = otlp_is_asked_for()
     if (over_otlp or spans_path) and "service.name" not in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""):
         os.environ.setdefault("OTEL_SERVICE_NAME", "headroom-middleware")
     if over_otlp:
@@ -35,13 +36,6 @@ def start_export(spans_path: str | None) -> Callable[[], None]:
         trace.set_tracer_provider(provider)
     provider.add_span_processor(processor)
     return processor.shutdown
-
-
-def _otlp_is_asked_for() -> bool:
-    """Left to its defaults, the SDK would keep calling a collector that may not be there."""
-    exporters = (os.environ.get(f"OTEL_{signal}_EXPORTER", "") for signal in ("TRACES", "METRICS"))
-    configured = any(name.startswith("OTEL_EXPORTER_OTLP_") and value for name, value in os.environ.items())
-    return configured or any("otlp" in names for names in exporters)
 
 
 class _SharedFileExporter(FileSpanExporter):

@@ -1,0 +1,1 @@
+"""Ways in that take no code of the gateway's own."""

@@ -17,7 +17,7 @@ class Gateway:
 
     def reset(self, deployments=1, edit=None, answer=None, rewrite=None):
         """`edit` changes a body, `answer` may reply in the provider's place, `rewrite` changes the reply's text."""
-        self.seen = []
+        self.seen, self.connections = [], set()
         self._deployments = itertools.cycle([ProviderApp() for _ in range(deployments)])
         self._edit, self._answer, self._rewrite = edit, answer, rewrite
 
@@ -31,6 +31,7 @@ class Gateway:
             if not message.get("more_body"):
                 break
         body = json.loads(raw)
+        self.connections.add(tuple(scope["client"]))
         headers = {name.decode(): value.decode() for name, value in scope["headers"]}
         self.seen.append({"path": scope["path"], "query": scope["query_string"], "headers": headers, "body": body})
 

@@ -56,6 +56,11 @@ def test_no_two_requests_are_alike_and_no_two_checks_share_a_prefix(check, site)
     assert len({json.dumps(request["body"]) for request in site.seen}) == len(site.seen) == 20
 
 
+def test_a_connection_is_not_kept(check, site):
+    assert check().status == 0
+    assert len(site.connections) > len(site.seen) / 2  # a port may come round again
+
+
 @pytest.mark.parametrize("target", [CLAUDE, AUTOMATIC, BREAKPOINTS])
 def test_it_passes_through_the_middleware(check, site, target):
     with serve_asgi(HeadroomMiddleware(site)) as url:

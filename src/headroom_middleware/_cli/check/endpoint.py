@@ -55,7 +55,8 @@ class Endpoint:
         self._meter = HeadroomWSGIMiddleware(self._repeat_answer, **{**OFFLINE, "mode": "observe"})
         # No redirect and no proxy, so the key reaches one host. The transport still honours SSL_CERT_FILE.
         self._client = httpx.Client(
-            transport=httpx.HTTPTransport(),
+            # A kept connection would hide the deployments behind a load balancer that picks one for each.
+            transport=httpx.HTTPTransport(limits=httpx.Limits(max_keepalive_connections=0)),
             trust_env=False,
             follow_redirects=False,
             timeout=httpx.Timeout(_TIMEOUT, connect=_CONNECT_TIMEOUT),

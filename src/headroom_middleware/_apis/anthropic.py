@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Any, ClassVar
 
 from .._model.api import Api, Level
@@ -9,6 +10,7 @@ from .._model.json import Json, UnreadableError, child, children, expect
 from .._model.models import CacheRules, Model
 from .._model.prompt import Carrier
 from .._model.usage import Usage
+from .typed_blocks import TypedBlocks
 
 # A type that we do not know passes its marker on: a refusal costs more than a shorter prefix.
 _MARKABLE = frozenset(
@@ -26,11 +28,11 @@ _COUNTS = {**_OPENING_COUNTS, "output_tokens": "output"}  # a stream opens with 
 WRITES_BY_LIFETIME = {"ephemeral_5m_input_tokens": "short_write", "ephemeral_1h_input_tokens": "long_write"}
 
 
-class AnthropicMessages(Api):
+class AnthropicMessages(TypedBlocks):
     name = "anthropic_messages"
     path_endings: ClassVar[tuple[str, ...]] = ("/v1/messages",)
     system_field = "system"
-    schema_key = "input_schema"
+    schema_keys = ("input_schema",)
     top_level_marker = True
     field_types: ClassVar = {**Api.field_types, "tool_choice": dict, "thinking": dict}
     parameters: ClassVar[Mapping[str, Level]] = {
@@ -57,6 +59,9 @@ class AnthropicMessages(Api):
             return CacheRules("automatic", minimum=1024, rounding=128)
         return model.claude_rules
 
+    def warms_up(self, fields: Json) -> bool:
+        return fields.get("max_tokens") == 0
+
     def role(self, message: Json) -> str:
         role = message.get("role")
         if type(role) is not str or (message.get("content") is None and role != "system"):
@@ -69,7 +74,7 @@ class AnthropicMessages(Api):
     def can_mark_tool(self, tool: Json) -> bool:
         return True
 
-    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[bytes]) -> Carrier | None:
         if "clear_at" in message:
             return None
         if isinstance(block, str):
@@ -80,9 +85,9 @@ class AnthropicMessages(Api):
         elif kind.endswith("tool_use"):
             markable = "caller" not in block or child(block, "caller").get("type", "direct") == "direct"
             if not markable:
-                unmarkable_calls.add(expect(block.get("id"), str))
+                unmarkable_calls.add(_call_digest(block.get("id")))
         elif kind.endswith("tool_result"):
-            markable = not unmarkable_calls or expect(block.get("tool_use_id"), str) not in unmarkable_calls
+            markable = not unmarkable_calls or _call_digest(block.get("tool_use_id")) not in unmarkable_calls
         else:
             markable = kind in _MARKABLE
         return "block" if markable else None
@@ -108,6 +113,10 @@ class AnthropicMessages(Api):
         if "diagnostics" in message or "diagnostics" in delta:
             diagnostics = child(message, "diagnostics") or child(delta, "diagnostics")
             usage.diagnosed(child(diagnostics, "cache_miss_reason").get("type"))
+
+
+def _call_digest(call_id: Any) -> bytes:
+    return sha256(expect(call_id, str).encode()).digest()[:8]
 
 
 def _ran_tools(message: Json, counts: Json) -> bool:

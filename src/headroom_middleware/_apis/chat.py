@@ -38,7 +38,7 @@ class ChatCompletions(OpenAIShaped):
     }
     usage_hint = re.compile(rb'"(?:usage"(?!\s*:\s*null)|finish_reason": ?"|timings")')
 
-    def dialect(self, model: Model, provider: str) -> Api:
+    def dialect(self, model: Model, provider: str, fields: Json) -> Api:
         if model.vendor != "anthropic":
             return self
         return _CLAUDE_ON_OPENROUTER if provider == "openrouter" else _CLAUDE
@@ -47,7 +47,7 @@ class ChatCompletions(OpenAIShaped):
         definition: Json = expect(tool.get("function", tool.get("custom", tool)), dict)
         return definition
 
-    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[bytes]) -> Carrier | None:
         return None if message["role"] in ("assistant", "function") else _on_part(block)
 
     def read_usage(self, document: Json, usage: Usage) -> None:
@@ -73,6 +73,7 @@ class ClaudeOnChat(ChatCompletions):
     marker = Api.marker
     marker_ttl = Api.marker_ttl
     may_mark = Api.may_mark
+    warms_up = AnthropicMessages.warms_up
     follow_ups_must_match = AnthropicMessages.follow_ups_must_match
     parameters: ClassVar[Mapping[str, Level]] = {
         "functions": "tools",
@@ -87,7 +88,7 @@ class ClaudeOnChat(ChatCompletions):
     def can_mark_tool(self, tool: Json) -> bool:
         return "function" in tool
 
-    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[bytes]) -> Carrier | None:
         if message["role"] not in ("tool", "function"):
             return _on_part(block)
         # A marker on a part would land inside `tool_result.content`, which Claude refuses.
@@ -98,7 +99,7 @@ class ClaudeOnChat(ChatCompletions):
 class ClaudeOnOpenRouter(ClaudeOnChat):
     """OpenRouter's schema has markers on parts alone, in tool messages too."""
 
-    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[bytes]) -> Carrier | None:
         return _on_part(block)
 
 

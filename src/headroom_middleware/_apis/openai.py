@@ -6,6 +6,7 @@ from .._model.api import Api
 from .._model.json import Json, child, expect
 from .._model.models import CacheRules, Model
 from .._model.usage import Usage
+from .typed_blocks import TypedBlocks
 
 _FIRST_WITH_BREAKPOINTS = (5, 6)
 _BREAKPOINT_TTL = 1800
@@ -29,9 +30,9 @@ _OTHER_HOSTS = CacheRules("automatic", rounding=128)
 _IN_MEMORY = CacheRules("automatic", minimum=1024, rounding=128)
 
 
-class OpenAIShaped(Api):
+class OpenAIShaped(TypedBlocks):
     system_roles = frozenset({"system", "developer"})
-    schema_key = "parameters"
+    schema_keys = ("parameters",)
     marker_field = "prompt_cache_breakpoint"
     field_types: ClassVar = {**Api.field_types, "prompt_cache_key": str, "prompt_cache_options": dict, "user": str}
     parameter_defaults: ClassVar = {"tool_choice": "auto", "parallel_tool_calls": True}

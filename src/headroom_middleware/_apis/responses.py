@@ -30,7 +30,7 @@ class Responses(OpenAIShaped):
         "tool_choice": "messages",
     }
 
-    def dialect(self, model: Model, provider: str) -> Api:
+    def dialect(self, model: Model, provider: str, fields: Json) -> Api:
         return _LATE_INSTRUCTIONS if model.vendor == "openai" and model.version >= (6, 2) else self
 
     def role(self, message: Json) -> str:
@@ -43,7 +43,7 @@ class Responses(OpenAIShaped):
         # Unless told not to, this API turns a schema into a strict one.
         return strict is not False
 
-    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[bytes]) -> Carrier | None:
         if message.get("role") not in ("user", "system", "developer"):
             return None
         if isinstance(block, str):

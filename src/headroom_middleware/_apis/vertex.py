@@ -8,6 +8,7 @@ class VertexClaude(AnthropicMessages):
     name = "vertex_claude"
     path_endings = (":rawPredict", ":streamRawPredict")
     path_pattern = r"/publishers/anthropic/models/(?!count-tokens:)(?P<model>[^/:]+):(?:raw|streamRaw)Predict"
+    stream_endings = (":streamRawPredict",)
 
     def provider(self, model: Model, path: str, key_prefix: str) -> str:
         return "gcp.vertex_ai"

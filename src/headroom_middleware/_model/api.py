@@ -2,12 +2,12 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal
 
 from .json import Json, expect
 from .models import CacheRules, Model
-from .prompt import LONG_TTL, SHORT_TTL, Carrier
+from .prompt import LONG_TTL, SHORT_TTL, Part
 from .usage import Usage
 
 Level = Literal["tools", "system", "messages"]
@@ -19,14 +19,21 @@ class Api(ABC):
     name: ClassVar[str]
     path_endings: ClassVar[tuple[str, ...]]
     path_pattern: ClassVar[str | None] = None  # must match too; its group `model` names the model
+    stream_endings: ClassVar[tuple[str, ...]] = ()  # the paths that stream whatever the body says
 
-    # Where the parts are.
+    # Where the prompt lies.
+    opened_fields: ClassVar[tuple[str, ...]] = ()  # objects whose members count as fields, named "outer.inner"
+    tools_field: ClassVar[str] = "tools"
+    tool_choice_field: ClassVar[str] = "tool_choice"
     history_field: ClassVar[str] = "messages"
+    content_field: ClassVar[str] = "content"  # of a message
     system_field: ClassVar[str | None] = None
     system_roles: ClassVar[frozenset[str]] = frozenset()  # leading messages of these roles are the system prompt
     history_may_be_text: ClassVar[bool] = False
-    schema_key: ClassVar[str]
-    text_type: ClassVar[str] = "text"
+    schema_keys: ClassVar[tuple[str, ...]]  # of a tool's definition
+    text_type: ClassVar[str | None] = None  # the "type" of a text block, where blocks have one
+
+    # The other fields.
     field_types: ClassVar[Mapping[str, type | tuple[type, ...]]] = {
         "model": str,
         "stream": bool,
@@ -45,18 +52,21 @@ class Api(ABC):
 
     # How it is marked.
     marker_field: ClassVar[str] = "cache_control"
+    marker_is_element: ClassVar[bool] = False  # it follows its block in the list, and is no member of it
     top_level_marker: ClassVar[bool] = False
 
+    # How it answers.
+    usage_field: ClassVar[str] = "usage"
     # Which streamed events are worth parsing.
     usage_hint: ClassVar[re.Pattern[bytes]] = re.compile(rb'"usage"(?!\s*:\s*null)')
 
-    def dialect(self, model: Model, provider: str) -> "Api":
-        """The variant of this format that the model's host speaks."""
+    def spelling(self, keys: Collection[str]) -> "Api | None":
+        """The variant of this format that has these top-level keys. None if the body is in another format."""
         return self
 
-    def carries(self, spans: Mapping[str, object]) -> bool:
-        """Whether a body with these top-level keys is in this format at all."""
-        return True
+    def dialect(self, model: Model, provider: str, fields: Json) -> "Api":
+        """The variant of this format that the model's host speaks."""
+        return self
 
     @abstractmethod
     def provider(self, model: Model, path: str, key_prefix: str) -> str:
@@ -65,9 +75,33 @@ class Api(ABC):
     @abstractmethod
     def cache_rules(self, model: Model, provider: str, fields: Json) -> CacheRules: ...
 
+    def warms_up(self, fields: Json) -> bool:
+        return False
+
+    def system_message(self, value: Any) -> Json:
+        """The system field's value, dressed as a message."""
+        return {self.content_field: value}
+
+    def system_path(self) -> str:
+        """Where the system field's blocks lie."""
+        return self.system_field or ""
+
     def role(self, message: Json) -> str:
+        """The model's own turns are "assistant", and those that it answers "user" or "tool"."""
         role: str = expect(message.get("role"), str)
         return role
+
+    @abstractmethod
+    def parts(self, message: Json, unmarkable_calls: set[bytes]) -> list[Part]:
+        """The blocks of a message, which this may change. Sees messages in order, and may add to `unmarkable_calls`."""
+
+    def take_markers(self, holder: Json) -> list[int]:
+        """Remove the markers that are members of this object or of one inside it, and return their lifetimes."""
+        return []
+
+    def tool_group(self, tool: Json) -> str | None:
+        """The key under which this entry of the tool list holds further tools, if it does."""
+        return None
 
     def tool_definition(self, tool: Json) -> Json:
         """The object that holds the tool's name and schema."""
@@ -81,10 +115,6 @@ class Api(ABC):
 
     def can_mark_tool(self, tool: Json) -> bool:
         return False
-
-    @abstractmethod
-    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[str]) -> Carrier | None:
-        """How this block would take a marker. Sees a prompt's blocks in order, and may add to `unmarkable_calls`."""
 
     def marker(self, ttl: int) -> bytes:
         return b'{"type":"ephemeral","ttl":"1h"}' if ttl == LONG_TTL else b'{"type":"ephemeral"}'
@@ -107,6 +137,10 @@ class Api(ABC):
 
     def follow_ups_must_match(self, fields: Json) -> bool:
         return False
+
+    def unwrap_frame(self, payload: bytes) -> bytes:
+        """The event in the payload of one frame of an AWS event stream."""
+        return payload
 
     @abstractmethod
     def read_usage(self, document: Json, usage: Usage) -> None:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from hashlib import sha256
 
 from .api import Api
-from .prompt import Block, ClientMarker, Head, Prompt, ToolLayout
+from .prompt import Block, ClientMarker, Head, HeadKey, Prompt, ToolLayout
 
 _HEAD_ENDS = 4  # from each end of the head
 _LINK_BYTES = 12
@@ -29,12 +29,21 @@ class Chain:
     )
 
     def __init__(self, api: Api, prompt: Prompt, account: str, tools: ToolLayout | None) -> None:
-        self.api, self.prompt, self.tools, self.rules = api, prompt, tools, prompt.call.rules
-        head, made_for = prompt.system.last_head, (account, prompt.call.salts, tools and (tools.digest, not tools.slot))
-        if head is None or head.made_for != made_for:
-            head = prompt.system.last_head = _link_head(made_for, prompt, account, tools)
-        self._head, self.head_ends, self.system_start, self.shape = head, head.ends, head.system_start, head.shape
-        self.head, self.history_salt = len(head.blocks), head.history_salt
+        self.api = api
+        self.prompt = prompt
+        self.tools = tools
+        self.rules = prompt.call.rules
+
+        key = HeadKey(account, prompt.call.salts, tools.digest if tools else None, bool(tools and tools.slot))
+        head = prompt.system.last_head
+        if head is None or head.made_for != key:
+            head = prompt.system.last_head = _link_head(key, prompt)
+        self._head = head
+        self.head = len(head.blocks)
+        self.head_ends = head.ends
+        self.system_start = head.system_start
+        self.shape = head.shape
+        self.history_salt = head.history_salt
         self.blocks = head.blocks + prompt.history.blocks
 
         # What follows the latest user message, such as a prefill, is not sent again.
@@ -61,12 +70,16 @@ class Chain:
 
     def path(self, position: int) -> str:
         if position < self.system_start:
-            return "tools"
+            return self.api.tools_field
         if position < self.head:
             return self.prompt.system.blocks[position - self.system_start].path
         block = self.blocks[position]
         message = f"{self.api.history_field}[{block.message}]"
-        return message if block.part is None else f"{message}.content[{block.part}]"
+        return message if block.part is None else f"{message}.{self.api.content_field}[{block.part}]"
+
+    def tool_path(self, index: int) -> str:
+        """Where the tool with this `ToolDigest.index` stands."""
+        return f"{self.api.tools_field}[{index}]"
 
     def turn_ends(self, most: int) -> list[int]:
         """The latest positions after which the model answered."""
@@ -89,25 +102,34 @@ class Chain:
             found += [ClientMarker(self.system_start + each.covers, each.lifetime) for each in prompt.system.markers]
         if prompt.history.markers:
             found += [ClientMarker(self.head + each.covers, each.lifetime) for each in prompt.history.markers]
-        if (top_level := prompt.call.fields.get("cache_control")) is not None:
+        top_level = prompt.call.fields.get("cache_control")
+        if top_level is not None:
             found.append(ClientMarker(len(self.blocks), self.api.marker_ttl(top_level)))
         return found
 
 
-def _link_head(made_for: object, prompt: Prompt, account: str, tools: ToolLayout | None) -> Head:
-    tools_salt, system_salt, history_salt = prompt.call.salts
-    link = root = sha256(account.encode(errors="replace") + b"\0" + tools_salt).digest()[:_LINK_BYTES]
+def _link_head(key: HeadKey, prompt: Prompt) -> Head:
+    salts, tools = key.salts, prompt.tools
     blocks = []
-    if tools and prompt.tools and prompt.tools.size:
-        blocks.append(Block(tools.digest, prompt.tools.size, None, None, "block" if tools.slot else None))
+    if key.tools and tools and tools.size:
+        blocks.append(Block(key.tools, tools.size, None, None, "block" if key.tools_take_marker else None))
     system_start = len(blocks)
     blocks += [each.block for each in prompt.system.blocks]
+
+    link = root = _link(key.account.encode(errors="replace") + b"\0" + salts.tools)
     links, sizes = [], [0]
-    for at, block in enumerate(blocks):
-        link = sha256(link + (b"" if at < system_start else system_salt) + block.digest).digest()[:_LINK_BYTES]
+    for position, block in enumerate(blocks):
+        salt = salts.system if position >= system_start else b""
+        link = _link(link + salt + block.digest)
         links.append(link)
         sizes.append(sizes[-1] + block.size)
-    ends = {at: link for at, link in enumerate(links) if not _HEAD_ENDS <= at < len(links) - _HEAD_ENDS}
-    salt = sha256(link + system_salt + history_salt).digest()[:_LINK_BYTES]
-    shape = sha256(b"%b %d %d" % (root, len(prompt.tools.digests) if prompt.tools else 0, len(blocks))).digest()
-    return Head(made_for, shape[:_LINK_BYTES], blocks, links, sizes, ends, system_start, salt)
+
+    middle = range(_HEAD_ENDS, len(links) - _HEAD_ENDS)
+    ends = {position: each for position, each in enumerate(links) if position not in middle}
+    shape = _link(b"%b %d %d" % (root, len(tools.digests) if tools else 0, len(blocks)))
+    history_salt = _link(link + salts.system + salts.history)
+    return Head(key, shape, blocks, links, sizes, ends, system_start, history_salt)
+
+
+def _link(data: bytes) -> bytes:
+    return sha256(data).digest()[:_LINK_BYTES]

@@ -5,7 +5,15 @@ from typing import Any
 import msgspec
 
 Json = dict[str, Any]
-Span = tuple[int, int]
+Span = tuple[int, int]  # start and end, as in a slice
+
+encode = msgspec.json.Encoder().encode
+encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+class Insertion(msgspec.Struct, gc=False):
+    at: int
+    text: bytes
 
 
 class Slot(msgspec.Struct, gc=False):
@@ -14,7 +22,7 @@ class Slot(msgspec.Struct, gc=False):
     start: int
     end: int
     template: bytes  # replaces those bytes, with the value for its `%b`
-    opening: tuple[int, bytes] | None = None  # what has to be inserted further up, and where
+    opening: Insertion | None = None  # what has to be inserted further up
 
 
 class UnreadableError(Exception):

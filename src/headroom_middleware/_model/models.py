@@ -22,6 +22,7 @@ class CacheRules:
     rounding: int = 0
     read_price: float = 0.1
     implicit_write: bool = False
+    long_lifetime: bool = True  # the host takes a marker for an hour
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,27 @@ OPENING_BYTES = 2048
 SHORT_TTL = 300
 LONG_TTL = 3600
 
+# UTF-8 has neither byte, so no text can pass for two blocks.
+TEXT = b"\xff"
+OBJECT = b"\xfe"
+
 
 class ClientMarker(Struct, gc=False):
     covers: int  # how many blocks of the system prompt, or of the history, stand before it
     lifetime: int
+
+
+class Part(Struct, gc=False):
+    """A block while it is being read, in canonical form: no markers, one JSON spelling, a string as a text block."""
+
+    index: int | None  # in the content; None where that is a string
+    tag: bytes  # TEXT or OBJECT. It opens the canonical form, and is kept apart to save a copy
+    form: bytes
+    text: str | None = None
+    carrier: Carrier | None = None
+    images: int = 0
+    markers: list[int] | None = None  # the lifetimes of the client's
+    bare: bool = False  # it is known to have no member for a marker, not even a null one
 
 
 class Block(Struct, gc=False):
@@ -34,10 +51,27 @@ class Block(Struct, gc=False):
     slot: Slot | None = None  # from the start of its top-level field; found when it is first marked
 
 
+class Salts(Struct, frozen=True, gc=False):
+    """What each level of the prefix depends on besides its own text."""
+
+    tools: bytes
+    system: bytes
+    history: bytes
+
+
+class HeadKey(Struct, gc=False):
+    """All that a head depends on besides its system prompt."""
+
+    account: str
+    salts: Salts
+    tools: bytes | None
+    tools_take_marker: bool
+
+
 class Head(Struct, gc=False):
     """The tools, as one block, and the system blocks, for one account and model."""
 
-    made_for: object
+    made_for: HeadKey
     shape: bytes  # the same for heads with as many tools and blocks
     blocks: list[Block]
     links: list[bytes]
@@ -75,7 +109,7 @@ class Message(Struct, gc=False):
     digest: bytes  # of the history up to here
     blocks_end: int  # how many history blocks there are up to and including this message
     opening_end: int
-    plain: bool  # see `read_parts`
+    plain: bool  # it has only a role and content, and its last block is bare
 
 
 class History(Struct, gc=False):
@@ -88,7 +122,7 @@ class History(Struct, gc=False):
     message_digests: bytes = b""  # a short one for each message after the leading ones
     turn_ends: list[int] = []  # the blocks after which the model answered: each was once the end of a request
     markers: list[ClientMarker] = []
-    unmarkable_calls: set[str] = set()
+    unmarkable_calls: set[bytes] = set()  # digests of the ids of calls whose results take no marker
     opening: bytes = b""
     first_image: int | None = None  # the message that holds it
 
@@ -119,17 +153,19 @@ class Toolbox(Struct, gc=False):
 class Call(Struct, gc=False):
     """What a body says besides its tools, system prompt and history."""
 
-    fields: Json
+    fields: Json  # the members of an API's `opened_fields` are here too, as "outer.inner"
     requested_model: str
     model: Model
     provider: str
     rules: CacheRules
     parameters: dict[str, bytes]  # digests of the settings that are part of the prefix
-    salts: tuple[bytes, bytes, bytes]  # what the tools, the system prompt and the history each depend on
+    salts: Salts
     server_history: bool
     follow_ups_must_match: bool
     session: str | None
     conversation: str | None  # the provider's name for one that it holds
+    stream: bool
+    warm_up: bool  # it asks for a cache write and no answer
 
 
 class Prompt(Struct, gc=False):

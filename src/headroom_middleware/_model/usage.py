@@ -23,6 +23,7 @@ class Usage(Struct, gc=False):
     response_model: str | None = None
     finish_reasons: list[str] | None = None
     diagnostic: str | None = None
+    error: str | None = None  # the type of an error that came under a 2xx status
 
     @property
     def inconsistent(self) -> bool:

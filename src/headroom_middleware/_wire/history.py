@@ -7,7 +7,7 @@ from operator import attrgetter
 from .._model.api import Api
 from .._model.json import Json, Span, UnreadableError
 from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, Block, ClientMarker, History, Message, System
-from .blocks import IMAGE_SIZE, read_parts
+from .content import IMAGE_SIZE, read_content
 from .memo import Memo
 from .splice import SEED, fingerprint, objects, parse_object
 from .system import add_system_message
@@ -15,6 +15,7 @@ from .system import add_system_message
 _MEMO_BYTES = 22 * 2**20
 _MEMO_PROBES = 8  # reaches back to a history a quarter as long; a shorter one would save little
 _SHORTEST_KEPT = 512
+_ROLES = {role: role for role in ("user", "assistant", "tool")}  # what is kept is our string, never the client's
 _end, _covers = attrgetter("end"), attrgetter("covers")
 
 
@@ -23,36 +24,40 @@ class HistoryReader:
         self._memo: Memo[History] = Memo(_MEMO_BYTES, _weight)
 
     def read(self, api: Api, data: bytes, span: Span, caller: bytes) -> History:
-        origin = span[0]
-        array = memoryview(data)[origin : span[1]]
+        origin, array_end = span
+        array = memoryview(data)[origin:array_end]
         # A history is kept under its bytes up to a round length, which its continuation has too.
-        length = keyed = _round_down(len(array))
-        own_key = key = api, caller, fingerprint(array[:length], SEED)
-        probes = 1
-        while (known := self._memo.get(key)) is None and probes < _MEMO_PROBES and length > _SHORTEST_KEPT:
-            length, probes = _round_down(length), probes + 1
-            key = api, caller, fingerprint(array[:length], SEED)
-        history = (known and _common_part(known, length, array)) or History(System())
+        keyed = _round_down(len(array))
+        key = api, caller, fingerprint(array[:keyed], SEED)
+        known, length = self._memo.get(key), keyed
+        for _ in range(_MEMO_PROBES - 1):
+            if known or length <= _SHORTEST_KEPT:
+                break
+            length = _round_down(length)
+            known = self._memo.get((api, caller, fingerprint(array[:length], SEED)))
+        history = _common_part(known, length, array) if known else None
+        if history is None:
+            history = History(System())
 
-        messages, marks = history.messages, [history.message_digests]
+        messages, digests = history.messages, bytearray(history.message_digests)
         read_to = messages[-1].end if messages else 0
-        for start, end, raw in objects(data, span, origin + read_to if read_to else None):
-            end -= origin
+        for element in objects(data, span, origin + read_to if messages else None):
+            end = element.end - origin
             as_sent = fingerprint(array[read_to:end], SEED) if end > keyed else None
-            marks.append(_add(api, history, parse_object(raw), start - origin, end, as_sent))
+            digests += _add(api, history, parse_object(element.raw), element.start - origin, end, as_sent)
             read_to = end
-        history.message_digests = b"".join(marks)
+        history.message_digests = bytes(digests)
         if not messages:
             raise UnreadableError("wrong_shape")
         if keyed >= _SHORTEST_KEPT:
-            self._memo[own_key] = history
+            self._memo[key] = history
         return history
 
 
 def history_of_text(api: Api, text: str) -> History:
     """A bare string in place of the array. It is one user message, with nowhere to put a marker."""
     history = History(System())
-    history.message_digests = _add(api, history, {"role": "user", "content": text}, 0, 0, None)
+    history.message_digests = _add(api, history, {"role": "user", api.content_field: text}, 0, 0, None)
     history.blocks[0].carrier = None
     return history
 
@@ -75,56 +80,71 @@ def _common_part(known: History, same_bytes: int, array: memoryview) -> History 
     for message in messages[count:]:
         if fingerprint(array[checked : message.end], SEED) != message.fingerprint:
             break
-        count, checked = count + 1, message.end
-    if count <= known.leading or (known.unmarkable_calls and count < len(messages)):  # those are not kept by message
+        count += 1
+        checked = message.end
+    if count <= known.leading:
+        return None
+    if known.unmarkable_calls and count < len(messages):  # those are not kept by message
         return None
     last = messages[count - 1]
     return History(
-        known.system,
-        known.leading,
-        messages[:count],
-        known.blocks[: last.blocks_end],
-        known.message_digests[: (count - known.leading) * SHORT_DIGEST_BYTES],
-        known.turn_ends[: bisect_left(known.turn_ends, last.blocks_end - 1)],
-        known.markers[: bisect_right(known.markers, last.blocks_end, key=_covers)],
-        set(known.unmarkable_calls),
-        known.opening[: last.opening_end],
-        known.first_image if (known.first_image or 0) < count else None,
+        system=known.system,
+        leading=known.leading,
+        messages=messages[:count],
+        blocks=known.blocks[: last.blocks_end],
+        message_digests=known.message_digests[: (count - known.leading) * SHORT_DIGEST_BYTES],
+        turn_ends=known.turn_ends[: bisect_left(known.turn_ends, last.blocks_end - 1)],
+        markers=known.markers[: bisect_right(known.markers, last.blocks_end, key=_covers)],
+        unmarkable_calls=set(known.unmarkable_calls),
+        opening=known.opening[: last.opening_end],
+        first_image=_if_before(known.first_image, count),
     )
 
 
+def _if_before(message: int | None, count: int) -> int | None:
+    return message if message is not None and message < count else None
+
+
 def _add(api: Api, history: History, message: Json, start: int, end: int, as_sent: int | None) -> bytes:
-    """Append one message, and return its mark."""
+    """Append one message, and return its short digest. A leading system message has none."""
     messages, blocks = history.messages, history.blocks
-    role, position = api.role(message), len(messages)
+    role = api.role(message)
+    position = len(messages)
     if blocks:
         digest, size = blocks[-1].digest, blocks[-1].size
         if role == "assistant" and messages[-1].role != role:
             history.turn_ends.append(len(blocks) - 1)
     elif role in api.system_roles:
-        add_system_message(api, history.system, message, f"{api.history_field}[{position}].content", position)
+        path = f"{api.history_field}[{position}].{api.content_field}"
+        add_system_message(api, history.system, message, path, position)
         history.leading += 1
-        messages.append(Message(start, end, as_sent, role, b"", 0, 0, False))
+        messages.append(Message(start, end, as_sent, "system", b"", 0, 0, False))
         return b""
     else:
         digest, size = b"", 0
-    header, parts, plain = read_parts(api, message, role, history.unmarkable_calls)
-    own, opening = sha256(header), history.opening
+
+    content = read_content(api, message, role, history.unmarkable_calls)
+    header = content.header
+    hasher = sha256(header)
     size += len(header)
-    for part, tag, form, images, carrier, markers, _ in parts:
-        own.update(tag)
-        own.update(form)
-        mark = own.digest()
-        digest = sha256(digest + mark).digest()[:12]
-        if images:
-            size += images * IMAGE_SIZE
-            history.first_image = position if history.first_image is None else history.first_image
+    opening_end = OPENING_BYTES
+    for part in content.parts:
+        hasher.update(part.tag)
+        hasher.update(part.form)
+        message_digest = hasher.digest()
+        digest = sha256(digest + message_digest).digest()[:12]
+        if part.images:
+            size += part.images * IMAGE_SIZE
+            if history.first_image is None:
+                history.first_image = position
         else:
-            size += len(form) + 1
-        if markers:
-            history.markers += [ClientMarker(len(blocks) + 1, ttl) for ttl in markers]
-        blocks.append(Block(digest, size, position, part, carrier))
-        if len(opening) < OPENING_BYTES:
-            opening = history.opening = (opening + header + tag + form[:OPENING_BYTES])[:OPENING_BYTES]
-    messages.append(Message(start, end, as_sent, role, digest, len(blocks), len(opening), plain))
-    return mark[:SHORT_DIGEST_BYTES]
+            size += len(part.form) + 1
+        if part.markers:
+            history.markers += [ClientMarker(len(blocks) + 1, lifetime) for lifetime in part.markers]
+        blocks.append(Block(digest, size, position, part.index, part.carrier))
+        if len(history.opening) < OPENING_BYTES:
+            history.opening = (history.opening + header + part.tag + part.form[:OPENING_BYTES])[:OPENING_BYTES]
+            opening_end = len(history.opening)
+    role = _ROLES.get(role) or ("system" if role in ("system", "developer") else "other")
+    messages.append(Message(start, end, as_sent, role, digest, len(blocks), opening_end, content.plain))
+    return message_digest[:SHORT_DIGEST_BYTES]

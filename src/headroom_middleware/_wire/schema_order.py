@@ -27,11 +27,12 @@ def sort_schema(schema: Any, keep_properties: bool) -> Any:
     return ordered
 
 
-def sort_tool_keys(tool: Json, definition: Json, schema_key: str, keep_properties: bool) -> Json:
+def sort_tool_keys(tool: Json, definition: Json, schema_keys: tuple[str, ...], keep_properties: bool) -> Json:
     """Sort the tool's own keys and its input schema. Its other values, such as an output schema, stay as they are."""
     ordered = dict(sorted(definition.items()))
-    if schema_key in ordered:
-        ordered[schema_key] = sort_schema(ordered[schema_key], keep_properties)
+    for key in schema_keys:
+        if key in ordered:
+            ordered[key] = sort_schema(ordered[key], keep_properties)
     if definition is tool:
         return ordered
     return {key: ordered if value is definition else value for key, value in sorted(tool.items())}

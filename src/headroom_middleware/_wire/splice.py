@@ -2,15 +2,32 @@
 
 import re
 import secrets
-from operator import itemgetter
+from collections.abc import Iterator
+from operator import attrgetter
 
 import msgspec
 import regex
 from xxhash import xxh3_128_intdigest
 
+from .._model.api import Api
 from .._model.json import Slot, Span, UnreadableError
 
-Edit = tuple[int, int, bytes | memoryview]  # replace body[start:end] with these bytes
+
+class Edit(msgspec.Struct, gc=False):
+    """Replace `body[start:end]`."""
+
+    start: int
+    end: int
+    replacement: bytes | memoryview
+
+
+class Element(msgspec.Struct, gc=False):
+    """One object of an array, unparsed."""
+
+    start: int
+    end: int
+    raw: msgspec.Raw
+
 
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -20,7 +37,7 @@ _LONE_SURROGATE = regex.compile(
     rb"(?:\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)(*SKIP)(*FAIL)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
 )
 
-_place = itemgetter(0, 1)
+_place = attrgetter("start", "end")
 
 # It can be made to collide. So a memo's key includes the caller, who can then only hurt itself, or its entry keeps
 # the input.
@@ -28,8 +45,6 @@ fingerprint, SEED = xxh3_128_intdigest, secrets.randbits(64)
 
 parse = msgspec.json.Decoder().decode
 parse_object = msgspec.json.Decoder(dict).decode
-encode = msgspec.json.Encoder().encode
-encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 def members(data: bytes, span: Span) -> dict[str, Span]:
@@ -38,16 +53,16 @@ def members(data: bytes, span: Span) -> dict[str, Span]:
     found = {}
     for key, raw in _split_object(memoryview(data)[at:end]).items():
         name = _before_member(data, at)
-        if name is None or not data.startswith(raw, start := name.end()):
+        if name is None or not data.startswith(raw, name.end()):
             raise UnreadableError("duplicate_keys")
-        at = start + len(raw)
-        found[key] = start, at
+        at = name.end() + len(raw)
+        found[key] = name.end(), at
     if not _object_end(data, at, end):
         raise UnreadableError("duplicate_keys")
     return found
 
 
-def objects(data: bytes, span: Span, after: int | None = None) -> list[tuple[int, int, msgspec.Raw]]:
+def objects(data: bytes, span: Span, after: int | None = None) -> Iterator[Element]:
     """Where each object of the array at `span` starts and ends; with `after`, only those past the one that ends there.
 
     The offsets hold only if the elements are objects, which parsing them will tell.
@@ -57,8 +72,22 @@ def objects(data: bytes, span: Span, after: int | None = None) -> list[tuple[int
     if after is None:
         raws = _split_array(view[at:end])
     else:
-        at, raws = after, _split_array(b"[0" + view[after:end])[1:]
-    return [(start := data.find(b"{", at), at := start + len(raw), raw) for raw in raws]
+        at = after
+        raws = _split_array(b"[0" + view[after:end])[1:]  # the zero stands for the elements before
+    raws.reverse()
+    while raws:
+        raw = raws.pop()  # so that each is freed once it has been read
+        start = data.find(b"{", at)
+        at = start + len(raw)
+        yield Element(start, at, raw)
+
+
+def marker_slot(api: Api, data: bytes, span: Span, origin: int = 0) -> Slot:
+    """For a marker on the block or tool at `span`."""
+    if api.marker_is_element:
+        end = span[1] - origin
+        return Slot(end, end, b',{"%b":%%b}' % api.marker_field.encode())
+    return member_slot(data, span, api.marker_field, origin)
 
 
 def member_slot(data: bytes, span: Span, key: str, origin: int = 0) -> Slot:
@@ -77,9 +106,9 @@ def last_member_slot(data: bytes, span: Span, key: str, origin: int = 0) -> Slot
 def apply(data: bytes, edits: list[Edit]) -> bytes:
     view, at = memoryview(data), 0
     pieces: list[bytes | memoryview] = []
-    for start, end, replacement in sorted(edits, key=_place):
-        pieces += view[at:start], replacement
-        at = end
+    for edit in sorted(edits, key=_place):
+        pieces += view[at : edit.start], edit.replacement
+        at = edit.end
     pieces.append(view[at:])
     return b"".join(pieces)
 

@@ -6,56 +6,55 @@ from typing import Any
 
 from .._model.api import Api
 from .._model.json import Json
-from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, Block, ClientMarker, System, SystemBlock
+from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, TEXT, Block, ClientMarker, System, SystemBlock
 from .._model.records import BlockDigest
-from .blocks import IMAGE_SIZE, TEXT, read_parts
+from .content import IMAGE_SIZE, read_content
 from .volatile import scan
 
 # A change past these is still seen, but is placed at the limit.
 _MAX_LINES = 2048  # of one block; the rest counts as one more line
-_MAX_MARKED_BLOCKS = 64
-_MAX_MARKED_LINES = 4096
+_MAX_DIGESTED_BLOCKS = 64
+_MAX_DIGESTED_LINES = 4096
 
 # Claude Code puts this first and varies it; Anthropic removes it before caching.
 _BILLING_BLOCK = "x-anthropic-billing-header:"
 
 
-def read_system_field(api: Api, content: Any) -> System:
+def read_system_field(api: Api, value: Any) -> System:
     system = System()
-    add_system_message(api, system, {"content": content}, api.system_field or "", None)
+    add_system_message(api, system, api.system_message(value), api.system_path(), None)
     system.field_digest = system.digest
     return system
 
 
 def add_system_message(api: Api, system: System, message: Json, path: str, position: int | None) -> None:
     """Add a leading message, or with no `position` the top-level system field dressed as one."""
-    header, parts, _ = read_parts(api, message, message.get("role", "system"), set())
-    for part, tag, form, images, carrier, markers, text in parts:
-        if text is not None and not system.blocks and text.startswith(_BILLING_BLOCK) and "\n" not in text.strip():
-            system.markers += [ClientMarker(0, ttl) for ttl in markers or ()]
+    content = read_content(api, message, message.get("role", "system"), set())
+    header = content.header
+    for part in content.parts:
+        is_billing = not system.blocks and _is_billing_block(part.text)
+        covers = 0 if is_billing else len(system.blocks) + 1
+        system.markers += [ClientMarker(covers, lifetime) for lifetime in part.markers or ()]
+        if is_billing or (position is None and not part.form):  # an empty system prompt is none
             continue
-        system.markers += [ClientMarker(len(system.blocks) + 1, ttl) for ttl in markers or ()]
-        if position is None and not form:
-            continue  # an empty system prompt is none
-        where = path if part is None else f"{path}[{part}]"
-        encoded = form if tag == TEXT else (text or "").encode()
-        digest = sha256(header + tag)
-        digest.update(form)
-        each = SystemBlock(
-            Block(digest.digest(), len(header) + (images * IMAGE_SIZE or len(form) + 1), position, part, carrier),
-            where,
-            *_lines(encoded),
-            scan(encoded, where),
-        )
-        _append(system, each)
-        system.opening = (system.opening + header + tag + form[:OPENING_BYTES])[:OPENING_BYTES]
+
+        digest = sha256(header + part.tag)
+        digest.update(part.form)
+        size = part.images * IMAGE_SIZE if part.images else len(part.form) + 1
+        block = Block(digest.digest(), len(header) + size, position, part.index, part.carrier)
+
+        where = path if part.index is None else f"{path}[{part.index}]"
+        text = part.form if part.tag == TEXT else (part.text or "").encode()
+        lines = text.split(b"\n", _MAX_LINES)
+        line_digests = b"".join([sha256(line).digest()[:SHORT_DIGEST_BYTES] for line in lines])
+        line_offsets = list(accumulate([len(line) + 1 for line in lines[:-1]], initial=0))
+        del lines  # a copy of the text, and the scan makes more
+        _append(system, SystemBlock(block, where, line_digests, line_offsets, scan(text, where)))
+        system.opening = (system.opening + header + part.tag + part.form[:OPENING_BYTES])[:OPENING_BYTES]
 
 
-def _lines(text: bytes) -> tuple[bytes, list[int]]:
-    """A mark for each line, and where each starts."""
-    lines = text.split(b"\n", _MAX_LINES)
-    marks = b"".join([sha256(line).digest()[:SHORT_DIGEST_BYTES] for line in lines])
-    return marks, [0, *accumulate([len(line) + 1 for line in lines[:-1]])]
+def _is_billing_block(text: str | None) -> bool:
+    return text is not None and text.startswith(_BILLING_BLOCK) and "\n" not in text.strip()
 
 
 def joined(field: System, leading: System) -> System:
@@ -73,8 +72,8 @@ def _append(system: System, each: SystemBlock) -> None:
     system.blocks.append(each)
     system.digest = sha256(system.digest + each.block.digest).digest()[:8]
     system.findings += each.findings
-    if len(system.block_digests) < _MAX_MARKED_BLOCKS:
-        room = _MAX_MARKED_LINES * SHORT_DIGEST_BYTES - sum(len(known.lines) for known in system.block_digests)
+    if len(system.block_digests) < _MAX_DIGESTED_BLOCKS:
+        room = _MAX_DIGESTED_LINES * SHORT_DIGEST_BYTES - sum(len(known.lines) for known in system.block_digests)
         system.block_digests.append(BlockDigest(each.block.digest[:8], each.line_digests[:room]))
     system.weight += 900 + min(each.block.size, OPENING_BYTES) + 48 * len(each.line_offsets)
     system.weight += sum(200 + len(found.text) for found in each.findings)

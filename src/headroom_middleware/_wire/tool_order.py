@@ -2,25 +2,23 @@
 
 from hashlib import sha256
 
-import msgspec
 from msgspec import Struct
 
 from .._model.api import Api
-from .._model.json import Json, UnreadableError, expect
+from .._model.json import Json, UnreadableError, encode, encode_sorted, expect
 from .schema_order import sort_tool_keys
-from .splice import encode, encode_sorted
-
-# A decimal stays the text that it was, so that no float rounds it.
-_parse_exactly = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 
 # Where a definition has no others, its schema is its only nested value, and every key may be sorted at once.
 _USUAL_KEYS = frozenset({"type", "name", "description", "strict", "input_schema", "parameters"})
 _SCHEMA_TYPES, _FLAG_TYPES = (dict, type(None)), (bool, type(None))
 
 
-class ToolPolicy(Struct, frozen=True):
+class ToolPolicy(Struct, frozen=True, cache_hash=True):
+    """All that decides a list's stable form, besides its API."""
+
     sort_tools: bool
     sort_schemas: str
+    forcing: bool = False  # the request makes the model call a tool
 
 
 class StableTool(Struct, order=True, gc=False):
@@ -32,25 +30,62 @@ class StableTool(Struct, order=True, gc=False):
     position: int
 
 
-def stabilize(api: Api, tool: Json, definition: Json, position: int, policy: ToolPolicy, forced: bool) -> StableTool:
-    name, schema, strict = definition.get("name", ""), definition.get(api.schema_key), definition.get("strict")
-    if not tool or type(name) is not str or type(schema) not in _SCHEMA_TYPES or type(strict) not in _FLAG_TYPES:
-        raise UnreadableError("wrong_shape")
-    if tool.get("type") == "namespace":
-        tool = definition = {**tool, "tools": _stable_members(api, expect(tool.get("tools"), list), policy)}
-    stable = canonical = encode_sorted(tool)
+class _Member(Struct, order=True):
+    """A tool inside a group. It stays parsed, so that each level of nesting is not written out again."""
 
-    keep_properties = forced or policy.sort_schemas == "keep_properties" or api.is_strict(strict)
-    if policy.sort_schemas == "off":
-        stable = encode(tool)
-    elif keep_properties or not _USUAL_KEYS.issuperset(definition) or (tool is not definition and len(tool) > 2):
-        stable = encode(sort_tool_keys(tool, definition, api.schema_key, keep_properties))
-    return StableTool(name, sha256(canonical).digest(), stable, position)
+    name: str
+    digest: bytes
+    spelling: bytes  # tells apart the tools that differ only in a key order that is kept
+    position: int
+    tool: Json
 
 
-def _stable_members(api: Api, tools: list[Json], policy: ToolPolicy) -> list[Json]:
-    members = [
-        stabilize(api, tool, api.tool_definition(expect(tool, dict)), position, policy, forced=False)
-        for position, tool in enumerate(tools)
-    ]
-    return [_parse_exactly(member.stable) for member in (sorted(members) if policy.sort_tools else members)]
+class ToolSorter:
+    def __init__(self, api: Api, policy: ToolPolicy) -> None:
+        self._api = api
+        self._policy = policy
+        self._usual_keys = _USUAL_KEYS.union(api.schema_keys)
+
+    def stabilize(self, tool: Json, definition: Json, position: int, forced: bool) -> StableTool:
+        name = self._checked_name(tool, definition)
+        if group := self._api.tool_group(tool):
+            tool = definition = {**tool, group: [member.tool for member in self._members(tool.get(group))]}
+        stable = canonical = encode_sorted(tool)
+
+        keep_properties = forced or self._keeps_properties(definition)
+        has_other_values = not self._usual_keys.issuperset(definition) or (tool is not definition and len(tool) > 2)
+        if self._policy.sort_schemas == "off":
+            stable = encode(tool)
+        elif keep_properties or has_other_values:
+            stable = encode(sort_tool_keys(tool, definition, self._api.schema_keys, keep_properties))
+        return StableTool(name, sha256(canonical).digest(), stable, position)
+
+    def _members(self, tools: object) -> list[_Member]:
+        members = [self._member(expect(tool, dict), position) for position, tool in enumerate(expect(tools, list))]
+        return sorted(members) if self._policy.sort_tools else members
+
+    def _member(self, tool: Json, position: int) -> _Member:
+        definition = self._api.tool_definition(tool)
+        name = self._checked_name(tool, definition)
+        group = self._api.tool_group(tool)
+        if group:
+            members = self._members(tool.get(group))
+            canonical = encode_sorted({**tool, group: [member.digest for member in members]})
+            tool = definition = {**tool, group: [member.tool for member in members]}
+        else:
+            canonical = encode_sorted(tool)
+        if self._policy.sort_schemas != "off":
+            tool = sort_tool_keys(tool, definition, self._api.schema_keys, self._keeps_properties(definition))
+        return _Member(name, sha256(canonical).digest(), b"" if group else encode(tool), position, tool)
+
+    def _keeps_properties(self, definition: Json) -> bool:
+        return self._policy.sort_schemas == "keep_properties" or self._api.is_strict(definition.get("strict"))
+
+    def _checked_name(self, tool: Json, definition: Json) -> str:
+        name = definition.get("name", "")
+        if not tool or type(name) is not str or type(definition.get("strict")) not in _FLAG_TYPES:
+            raise UnreadableError("wrong_shape")
+        for key in self._api.schema_keys:
+            if type(definition.get(key)) not in _SCHEMA_TYPES:
+                raise UnreadableError("wrong_shape")
+        return name

@@ -1,16 +1,15 @@
 """Read a tool list, and work out its stable form once for all the requests that send it."""
 
 from hashlib import sha256
-from itertools import accumulate
 
 import msgspec
 
 from .._model.api import Api
-from .._model.json import UnreadableError
+from .._model.json import Json, Span, UnreadableError, encode
 from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, Toolbox, ToolLayout
 from .._model.records import ToolDigest
-from .splice import apply, encode, member_slot, objects
-from .tool_order import StableTool, ToolPolicy, stabilize
+from .splice import Edit, apply, marker_slot, objects
+from .tool_order import StableTool, ToolPolicy, ToolSorter
 
 # For digests only: 1e-05 and 0.00001 are one number to the provider.
 _parse_decimals = msgspec.json.Decoder(float_hook=float).decode
@@ -19,19 +18,24 @@ _parse_decimals = msgspec.json.Decoder(float_hook=float).decode
 class _ToolList:
     """The tools as sent, parsed one at a time so that a long list is never held in parsed form."""
 
-    def __init__(self, api: Api, raw: bytes, policy: ToolPolicy, forcing: bool) -> None:
-        self._api, self._has_decimals = api, False
-        self.places = objects(raw, (0, len(raw)))
+    def __init__(self, api: Api, raw: bytes, policy: ToolPolicy) -> None:
+        self._api = api
+        self._has_decimals = False
+        self._unmarkable: set[int] = set()
+        self.deferred: set[int] = set()  # these lie outside the prefix
         self.tools: list[StableTool] = []
+        self.spans: list[Span] = []
         self.compact: list[bytes] = []  # without white space or markers
         self.markers: list[int] = []
-        self.deferred: set[int] = set()  # these lie outside the prefix
-        self._unmarkable: set[int] = set()
 
         parse_tool = msgspec.json.Decoder(dict, float_hook=self._keep_decimal).decode
-        forced = forcing and len(self.places) == 1
-        for position, (start, end, text) in enumerate(self.places):
-            tool = parse_tool(text)
+        sorter = ToolSorter(api, policy)
+        elements = list(objects(raw, (0, len(raw))))
+        if api.marker_is_element:
+            elements = [each for each in elements if not self._take_marker_element(parse_tool(each.raw))]
+        forced = policy.forcing and len(elements) == 1
+        for position, element in enumerate(elements):
+            tool = parse_tool(element.raw)
             definition = api.tool_definition(tool)
             for holder in (tool,) if tool is definition else (tool, definition):
                 if holder.get("cache_control") is not None:
@@ -40,18 +44,27 @@ class _ToolList:
                     self.deferred.add(position)
             if not api.can_mark_tool(tool):
                 self._unmarkable.add(position)
-            self.compact.append(compact := encode(tool))
+            compact = encode(tool)
             # Writing a tool anew would drop a repeated key, and with it a colon.
-            if len(compact) != end - start and not self.markers and _colons(raw[start:end]) != _colons(compact):
+            respelled = len(compact) != len(element.raw) and not self.markers
+            if respelled and _colons(bytes(element.raw)) != _colons(compact):
                 raise UnreadableError("duplicate_keys")
-            self.tools.append(stabilize(api, tool, definition, position, policy, forced))
+            self.compact.append(compact)
+            self.spans.append((element.start, element.end))
+            self.tools.append(sorter.stabilize(tool, definition, position, forced))
 
     def _keep_decimal(self, text: str) -> msgspec.Raw:
         self._has_decimals = True
         return msgspec.Raw(text)  # so that no float rounds it
 
-    def layout(self, order: list[StableTool], forms: list[bytes], data: bytes, starts: list[int]) -> ToolLayout:
-        """`forms` are the tools in this order, compact. In `data` they begin at `starts`."""
+    def _take_marker_element(self, element: Json) -> bool:
+        marker = element.get(self._api.marker_field)
+        if marker is not None:
+            self.markers.append(self._api.marker_ttl(marker))
+        return marker is not None
+
+    def layout(self, order: list[StableTool], forms: list[bytes], data: bytes, spans: list[Span]) -> ToolLayout:
+        """`forms` are the tools in this order, compact. In `data` they lie at `spans`."""
         prefix = forms
         if self.deferred:
             prefix = [form for tool, form in zip(order, forms, strict=True) if tool.position not in self.deferred]
@@ -61,48 +74,73 @@ class _ToolList:
             if len(opening) < OPENING_BYTES:
                 opening += form[: OPENING_BYTES - len(opening)]
         slot = None
-        for at in reversed(range(len(order))):
-            if order[at].position not in self.deferred and order[at].position not in self._unmarkable:
-                end = data.rindex(b"}", 0, starts[at + 1] if at + 1 < len(starts) else None) + 1
-                slot = member_slot(data, (starts[at], end), self._api.marker_field)
+        for tool, span in zip(reversed(order), reversed(spans), strict=True):
+            if tool.position not in self.deferred and tool.position not in self._unmarkable:
+                slot = marker_slot(self._api, data, span)
                 break
         return ToolLayout(digest.digest()[:12], opening, slot)
 
 
-def read_tools(api: Api, raw: bytes, policy: ToolPolicy, forcing: bool, masked: bool) -> Toolbox | None:
-    sent = _ToolList(api, raw, policy, forcing)
-    tools, places = sent.tools, sent.places
+def read_tools(api: Api, raw: bytes, policy: ToolPolicy, masked: bool) -> Toolbox | None:
+    """`masked` says that `raw` had lone surrogates replaced, and so must not be forwarded."""
+    sent = _ToolList(api, raw, policy)
+    tools = sent.tools
     if not tools:
         return None
-    sent_layout = stable_layout = sent.layout(tools, sent.compact, raw, [start for start, _, _ in places])
+    sent_layout = sent.layout(tools, sent.compact, raw, sent.spans)
     in_prefix = [tool for tool in tools if tool.position not in sent.deferred]
-    marks = [
-        ToolDigest(sha256(t.name.encode()).digest()[:SHORT_DIGEST_BYTES], t.digest[:SHORT_DIGEST_BYTES], t.position)
-        for t in in_prefix
+    digests = [
+        ToolDigest(_short_digest(tool.name), tool.digest[:SHORT_DIGEST_BYTES], tool.position) for tool in in_prefix
     ]
     size = sum([len(tool.stable) for tool in in_prefix])
+    toolbox = Toolbox(sent_layout, sent_layout, None, (), None, digests, size, sent.markers)
+    if sent.markers or masked:
+        toolbox.left_alone = "client_marker" if sent.markers else "lone_surrogate"
+        return toolbox
 
-    left_alone = "client_marker" if sent.markers else "lone_surrogate" if masked else None
     order = sorted(tools) if policy.sort_tools else tools
-    edits: tuple[str, ...] = ()
-    if not left_alone:
-        edits += ("tool_order",) * (order != tools)
-        edits += ("schema_order",) * ([tool.stable for tool in tools] != sent.compact)
+    if order != tools:
+        toolbox.edits += ("tool_order",)
+    if [tool.stable for tool in tools] != sent.compact:
+        toolbox.edits += ("schema_order",)
     sent.compact.clear()
-    stable_bytes = None
-    if edits:
+    if toolbox.edits:
         forms = [tool.stable for tool in order]
-        if "schema_order" in edits:
-            stable_bytes = b"".join([b"[", *[piece for form in forms for piece in (b",", form)][1:], b"]"])
-            starts = list(accumulate([len(form) + 1 for form in forms[:-1]], initial=1))
-        else:  # keep the client's spelling, so that the one list that was already in order gives the same bytes
-            moves = zip(places, order, strict=True)
-            stable_bytes = apply(
-                raw, [(start, end, memoryview(places[tool.position][2])) for (start, end, _), tool in moves]
-            )
-            starts = [start for start, _, _ in objects(stable_bytes, (0, len(stable_bytes)))]
-        stable_layout = sent.layout(order, forms, stable_bytes, starts)
-    return Toolbox(sent_layout, stable_layout, stable_bytes, edits, left_alone, marks, size, sent.markers)
+        if "schema_order" in toolbox.edits:
+            stable_bytes, spans = _written_anew(forms)
+        else:
+            stable_bytes, spans = _moved(raw, sent.spans, order)
+        toolbox.stable_bytes = stable_bytes
+        toolbox.stable = sent.layout(order, forms, stable_bytes, spans)
+    return toolbox
+
+
+def _written_anew(forms: list[bytes]) -> tuple[bytes, list[Span]]:
+    """The list, and where each tool lies in it."""
+    pieces, spans, end = [b"["], [], 0
+    for form in forms:
+        pieces += form, b","
+        start = end + 1
+        end = start + len(form)
+        spans.append((start, end))
+    pieces[-1] = b"]"
+    return b"".join(pieces), spans
+
+
+def _moved(raw: bytes, sent_spans: list[Span], order: list[StableTool]) -> tuple[bytes, list[Span]]:
+    """Likewise, in the client's spelling, so that the one list that was already in order gives the same bytes."""
+    view = memoryview(raw)
+    moves, spans, shift = [], [], 0
+    for (start, end), tool in zip(sent_spans, order, strict=True):
+        text = view[slice(*sent_spans[tool.position])]
+        moves.append(Edit(start, end, text))
+        spans.append((start + shift, start + shift + len(text)))
+        shift += len(text) - (end - start)
+    return apply(raw, moves), spans
+
+
+def _short_digest(name: str) -> bytes:
+    return sha256(name.encode()).digest()[:SHORT_DIGEST_BYTES]
 
 
 def _colons(text: bytes) -> int:

@@ -1,58 +1,78 @@
 """Write our edits into the body."""
 
+from itertools import islice
+
 from .._model.chain import Chain
-from .._model.json import Slot
+from .._model.json import Insertion, Slot
 from .._model.prompt import Block
-from .splice import Edit, apply, last_member_slot, member_slot, members, objects
+from .splice import Edit, apply, last_member_slot, marker_slot, member_slot, members, objects
 
 
 def write_body(chain: Chain, markers: dict[int, int], fields: dict[str, bytes]) -> bytes:
     """The body with the chain's tools, markers of these lifetimes by position, and these top-level fields."""
-    api, prompt = chain.api, chain.prompt
-    tools: bytes | memoryview | None
-    tools = prompt.tools.stable_bytes if prompt.tools and chain.tools is prompt.tools.stable else None
-    edits: list[Edit] = []
-    for position, ttl in markers.items():
-        block, marker = chain.blocks[position], api.marker(ttl)
+    prompt = chain.prompt
+    edits = _tool_edits(chain, markers.get(0) if chain.system_start else None)
+    for position, lifetime in markers.items():
         if position >= chain.system_start:
+            block = chain.blocks[position]
             origin = prompt.system_span[0] if block.message is None else prompt.history_start
-            slot = block.slot = block.slot or _find_slot(chain, block, origin)
-        else:
-            assert chain.tools is not None and chain.tools.slot is not None  # noqa: PT018
-            origin, slot = prompt.tools_span[0], chain.tools.slot
-            if tools:
-                view = memoryview(tools)
-                edits.append((origin, origin, view[: slot.start]))
-                edits.append((origin, origin, slot.template % marker))
-                tools = view[slot.end :]
-                continue
-        edits.append((origin + slot.start, origin + slot.end, slot.template % marker))
-        if slot.opening:
-            at, opening = slot.opening
-            edits.append((origin + at, origin + at, opening))
-    if tools:
-        edits.append((*prompt.tools_span, tools))
+            if block.slot is None:
+                block.slot = _find_slot(chain, block, origin)
+            edits += _fill(block.slot, origin, chain.api.marker(lifetime))
     for key, value in fields.items():
         find = member_slot if key in prompt.call.fields else last_member_slot
-        slot = find(prompt.parsed, (0, len(prompt.parsed)), key)
-        edits.append((slot.start, slot.end, slot.template % value))
+        edits += _fill(find(prompt.parsed, (0, len(prompt.parsed)), key), 0, value)
     return apply(prompt.body, edits)
 
 
+def _fill(slot: Slot, origin: int, value: bytes) -> list[Edit]:
+    edits = [Edit(origin + slot.start, origin + slot.end, slot.template % value)]
+    if slot.opening:
+        at = origin + slot.opening.at
+        edits.append(Edit(at, at, slot.opening.text))
+    return edits
+
+
+def _tool_edits(chain: Chain, lifetime: int | None) -> list[Edit]:
+    """The tools in the chain's order, with a marker if there is a lifetime."""
+    toolbox, layout = chain.prompt.tools, chain.tools
+    if toolbox is None or layout is None:
+        return []
+    start, end = chain.prompt.tools_span
+    sorted_tools = toolbox.stable_bytes if layout is toolbox.stable else None
+    if lifetime is None or layout.slot is None:
+        return [Edit(start, end, sorted_tools)] if sorted_tools else []
+    slot, marker = layout.slot, chain.api.marker(lifetime)
+    if sorted_tools is None:
+        return _fill(slot, start, marker)
+    view = memoryview(sorted_tools)  # in three pieces, to save a copy
+    return [
+        Edit(start, start, view[: slot.start]),
+        Edit(start, start, slot.template % marker),
+        Edit(start, end, view[slot.end :]),
+    ]
+
+
 def _find_slot(chain: Chain, block: Block, origin: int) -> Slot:
-    prompt, field = chain.prompt, chain.api.marker_field
-    data, content = prompt.parsed, prompt.system_span
-    if block.message is not None:
+    api, prompt = chain.api, chain.prompt
+    data = prompt.parsed
+    if block.message is None:
+        content = prompt.system_span
+    else:
         message = prompt.history.messages[block.message]
-        span = origin + message.start, origin + message.end
+        start, end = origin + message.start, origin + message.end
         if block.carrier == "message":
-            return member_slot(data, span, field, origin)
+            return member_slot(data, (start, end), api.marker_field, origin)
         # The usual case needs no parsing: the message ends with its content, and the content with this block.
         is_last = message.plain and prompt.history.blocks[message.blocks_end - 1] is block
-        if is_last and data.endswith(b"}]}", *span):
-            return last_member_slot(data, (span[0], span[1] - 2), field, origin)
-        content = members(data, span)["content"]
+        if is_last and data.endswith(b"}]}", start, end):
+            return last_member_slot(data, (start, end - len(b"]}")), api.marker_field, origin)
+        content = members(data, (start, end))[api.content_field]
+
     if block.part is not None:
-        return member_slot(data, objects(data, content)[block.part][:2], field, origin)
-    opening = content[0] - origin, b'[{"type":"%b","text":' % chain.api.text_type.encode()
-    return Slot(content[1] - origin, content[1] - origin, b',"%b":%%b}]' % field.encode(), opening)
+        element = next(islice(objects(data, content), block.part, None))
+        return marker_slot(api, data, (element.start, element.end), origin)
+    # A string becomes a list of one text block.
+    start, end = content[0] - origin, content[1] - origin
+    opening = Insertion(start, f'[{{"type":"{api.text_type}","text":'.encode())
+    return Slot(end, end, b',"%b":%%b}]' % api.marker_field.encode(), opening)

@@ -1,0 +1,69 @@
+"""Read what a body says besides its tools, system prompt and history."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+
+from .._apis.models import MAX_NAME_LENGTH, identify
+from .._apis.routes import Match
+from .._model.api import Api
+from .._model.json import Json, UnreadableError, encode_sorted, expect
+from .._model.models import Model
+from .._model.prompt import SHORT_DIGEST_BYTES, Call, Salts
+from .session import session_in_body
+
+
+def read_call(api: Api, fields: Json, route: Match, key_prefix: str, aliases: Mapping[str, str]) -> tuple[Api, Call]:
+    """Return the dialect that the body is in, too."""
+    for key, value in fields.items():
+        if value is not None and key in api.field_types:
+            expect(value, api.field_types[key])
+    requested = _requested_model(api, fields, route)
+    model = identify(aliases.get(requested, requested))
+    provider = route.provider or api.provider(model, route.path, key_prefix)
+    api = api.dialect(model, provider, fields)
+    parameters = _parameters(api, fields)
+    server_history = api.server_history(fields)
+    return api, Call(
+        fields=fields,
+        requested_model=requested,
+        model=model,
+        provider=provider,
+        rules=api.cache_rules(model, provider, fields),
+        parameters=parameters,
+        salts=_salts(api, model, provider, parameters, server_history),
+        server_history=bool(server_history),
+        follow_ups_must_match=api.follow_ups_must_match(fields),
+        session=session_in_body(fields),
+        conversation=api.server_conversation(fields),
+        stream=fields.get("stream") is True or route.path.removesuffix("/").endswith(api.stream_endings),
+        warm_up=api.warms_up(fields),
+    )
+
+
+def _requested_model(api: Api, fields: Json, route: Match) -> str:
+    if api.path_pattern and route.model:
+        requested: str | None = route.model
+    else:
+        requested = fields.get("model") or route.model
+    if not requested or len(requested) > MAX_NAME_LENGTH:
+        raise UnreadableError("wrong_shape")
+    return requested
+
+
+def _parameters(api: Api, fields: Json) -> dict[str, bytes]:
+    digests = {}
+    for name in api.parameters:
+        value = fields.get(name)
+        if value is not None and value != api.parameter_defaults.get(name):
+            digests[name] = sha256(encode_sorted(value)).digest()[:SHORT_DIGEST_BYTES]
+    return digests
+
+
+def _salts(api: Api, model: Model, provider: str, parameters: dict[str, bytes], server_history: object) -> Salts:
+    cache = f"{provider}\0{api.name}\0{model.name}\0".encode(errors="replace")
+    by_level = {"tools": cache, "system": b"", "messages": b""}
+    for name, digest in parameters.items():
+        by_level[api.parameters[name]] += name.encode() + digest
+    if server_history:  # the same words mean something else after another history
+        by_level["messages"] += encode_sorted(server_history)
+    return Salts(by_level["tools"], by_level["system"], by_level["messages"])

@@ -2,26 +2,29 @@
 
 import asyncio
 import gzip
-import sys
 import threading
-import uuid
 
 import anthropic
-import httpx
-import httpx2
 import openai
 import pytest
 
 from headroom_middleware._cli.emulator import ProviderApp
 from headroom_middleware._cli.emulator.replies.common import TEXT
-from tests.support.servers import HOST, serve_asgi, serve_command
+from tests.support.collector import Trace
+from tests.support.deployment import (
+    EXAMPLES,
+    ORDERS,
+    SORTED,
+    ask_claude,
+    cache_counts,
+    claude_request,
+    deploy,
+    new_system_prompt,
+    schema,
+)
 
-COMMANDS = {
-    "fastapi": ["uvicorn", "--host", HOST, "--port", "{port}", "examples.fastapi_gateway:app"],
-    "flask": ["gunicorn", "--bind", HOST + ":{port}", "--threads", "4", "--preload", "examples.flask_gateway:app"],
-}
-SORTED = ["edit", "read", "search"]
-ORDERS = [["search", "edit", "read"], ["read", "search", "edit"]]
+COMMANDS = {"fastapi": EXAMPLES["asgi"], "flask": [*EXAMPLES["wsgi"], "--preload"]}
+BEDROCK_MODEL = "us.anthropic.claude-sonnet-4-5-20250929-v1:0"
 HELLO = {"model": "claude-sonnet-4-5", "max_tokens": 16, "messages": [{"role": "user", "content": "hello"}]}
 COMPRESSED = gzip.compress(b'{"type": "message"}')
 
@@ -59,45 +62,21 @@ class Upstream:
         self.caller_left.set()
 
 
-@pytest.fixture(scope="module")
-def upstream():
-    app = Upstream()
-    with serve_asgi(app) as app.url:
-        yield app
-
-
 @pytest.fixture(scope="module", params=COMMANDS)
-def gateway(request, upstream):
-    with serve_command([sys.executable, "-m", *COMMANDS[request.param]], env={"UPSTREAM_URL": upstream.url}) as url:
-        yield url
+def site(request):
+    with deploy(COMMANDS[request.param], upstream=Upstream()) as site:
+        yield site
 
 
 @pytest.fixture
-def received(upstream):
-    upstream.provider.received.clear()
-    return upstream.provider.received
-
-
-@pytest.fixture
-def http(gateway):
-    with httpx.Client(base_url=gateway, trust_env=False, timeout=30) as client:
-        yield client
-
-
-@pytest.fixture
-def sdk_options():
-    with httpx2.Client(trust_env=False) as client:
-        yield {"api_key": "sk-test", "http_client": client, "max_retries": 0}
+def received(site):
+    site.upstream.provider.received.clear()
+    return site.upstream.provider.received
 
 
 @pytest.fixture
 def system():
-    """Long enough to cache, and new to both the gateway and the provider."""
-    return f"You are agent {uuid.uuid4().hex[:8]}. " + "Answer briefly. " * 500
-
-
-def schema(order):
-    return {"type": "object", "properties": {name: {"type": "string"} for name in order}}
+    return new_system_prompt()
 
 
 def functions(order):
@@ -111,8 +90,8 @@ def assert_same_key(received):
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["json", "stream"])
-def test_messages(gateway, sdk_options, received, system, stream):
-    messages = anthropic.Anthropic(base_url=gateway, **sdk_options).messages
+def test_messages(site, received, system, stream):
+    messages = anthropic.Anthropic(base_url=site.url, api_key="sk-test", **site.sdk_options).messages
 
     def ask(order):
         body = HELLO | {"system": system, "tools": [{"name": name, "input_schema": schema(order)} for name in order]}
@@ -130,8 +109,8 @@ def test_messages(gateway, sdk_options, received, system, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["json", "stream"])
-def test_chat_completions(gateway, sdk_options, received, system, stream):
-    create = openai.OpenAI(base_url=f"{gateway}/v1", **sdk_options).chat.completions.create
+def test_chat_completions(site, received, system, stream):
+    create = openai.OpenAI(base_url=f"{site.url}/v1", api_key="sk-test", **site.sdk_options).chat.completions.create
 
     def ask(order):
         body = {
@@ -152,8 +131,8 @@ def test_chat_completions(gateway, sdk_options, received, system, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["json", "stream"])
-def test_responses(gateway, sdk_options, received, system, stream):
-    responses = openai.OpenAI(base_url=f"{gateway}/v1", **sdk_options).responses
+def test_responses(site, received, system, stream):
+    responses = openai.OpenAI(base_url=f"{site.url}/v1", api_key="sk-test", **site.sdk_options).responses
 
     def ask(order):
         tools = [{"type": "function", **function} for function in functions(order)]
@@ -170,23 +149,70 @@ def test_responses(gateway, sdk_options, received, system, stream):
     assert_same_key(received)
 
 
-def test_other_paths_pass_untouched_with_their_query_headers_and_status(http, received):
-    reply = http.post("/v1/messages/count_tokens?beta=true", content=b'{ "a": 1.10 }', headers={"x-api-key": "sk-test"})
+def bedrock(site):
+    """Each cloud's client is given its token, region and project, so that it looks up no credential."""
+    return anthropic.AnthropicBedrock(base_url=site.url, api_key="dummy", aws_region="us-east-1", **site.sdk_options)
+
+
+def vertex(site):
+    return anthropic.AnthropicVertex(
+        base_url=f"{site.url}/v1", access_token="dummy", region="global", project_id="demo", **site.sdk_options
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["json", "stream"])
+@pytest.mark.parametrize(
+    ("client", "provider", "model"),
+    [
+        (bedrock, "aws.bedrock", BEDROCK_MODEL),
+        (bedrock, "aws.bedrock", f"arn:aws:bedrock:us-east-1:123456789012:inference-profile/{BEDROCK_MODEL}"),
+        (vertex, "gcp.vertex_ai", "claude-sonnet-4-5@20250929"),
+    ],
+    ids=["bedrock", "bedrock-arn", "vertex"],
+)
+def test_on_a_cloud_shuffled_tools_hit_the_cache_and_usage_is_what_the_sdk_read(
+    site, received, client, provider, model, stream
+):
+    system, outcomes = new_system_prompt(), []
+    for order in ORDERS:
+        trace = Trace()
+        reply = ask_claude(client(site), claude_request(system, order, model), stream, trace)
+        span, usage, sent = site.collector.span(trace), reply.usage, received[-1].json()
+        assert reply.content[0].text == TEXT
+        assert [tool["name"] for tool in sent["tools"]] == SORTED
+        assert cache_counts(span) == (usage.cache_read_input_tokens, usage.cache_creation_input_tokens)
+        expected = {
+            "gen_ai.provider.name": provider,
+            "gen_ai.request.model": model,
+            "gen_ai.request.stream": stream,
+            "gen_ai.usage.input_tokens": usage.input_tokens + sum(cache_counts(span)),
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+        }
+        assert {name: span.attributes.get(name) for name in expected} == expected
+        assert span.attributes["headroom.cost.usd"] > 0
+        outcomes.append(span.attributes["headroom.cache.outcome"])
+    assert outcomes == ["miss", "hit"]
+
+
+def test_other_paths_pass_untouched_with_their_query_headers_and_status(site, received):
+    reply = site.http.post(
+        "/v1/messages/count_tokens?beta=true", content=b'{ "a": 1.10 }', headers={"x-api-key": "sk-test"}
+    )
     [sent] = received
     assert (sent.path, sent.query, sent.body) == ("/v1/messages/count_tokens", "beta=true", b'{ "a": 1.10 }')
     assert sent.headers["x-api-key"] == "sk-test"
     assert (reply.status_code, reply.json()["error"]["type"]) == (404, "not_found_error")
 
 
-def test_a_compressed_reply_stays_compressed(http):
-    with http.stream("POST", "/compressed/v1/messages", json=HELLO) as reply:
+def test_a_compressed_reply_stays_compressed(site):
+    with site.http.stream("POST", "/compressed/v1/messages", json=HELLO) as reply:
         assert (reply.headers["content-encoding"], b"".join(reply.iter_raw())) == ("gzip", COMPRESSED)
 
 
-def test_chunks_arrive_before_the_end_and_leaving_closes_the_upstream(http, upstream):
-    upstream.caller_left.clear()
-    with http.stream("POST", "/endless/v1/messages", json=HELLO) as reply:
+def test_chunks_arrive_before_the_end_and_leaving_closes_the_upstream(site):
+    site.upstream.caller_left.clear()
+    with site.http.stream("POST", "/endless/v1/messages", json=HELLO) as reply:
         lines = reply.iter_lines()
         assert next(lines) == ": ping"
-        assert not upstream.caller_left.is_set()
-    assert upstream.caller_left.wait(30)
+        assert not site.upstream.caller_left.is_set()
+    assert site.upstream.caller_left.wait(30)

@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ._apis.routes import Router
+from ._memory.memory import Memory
+from ._model.records import Record
 from ._settings import load_settings
-from ._stages.analysis import State
 from ._stages.price import Prices
 from ._telemetry import SCOPE
 from ._telemetry.instruments import Instruments
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from ._memory.redis import RedisStore
 
 
-class Pipeline:
+class Engine:
     def __init__(self, options: Mapping[str, Any]) -> None:
         try:
             self.settings = settings = load_settings(options)
@@ -32,10 +33,10 @@ class Pipeline:
             raise
         self.match = Router(settings.routes).match
         self.reader = PromptReader(settings)
-        self.state = State()
+        self.memory = Memory()
         self.prices = Prices()
         self.spans = Spans(settings.tracer_provider)
-        self.instruments = Instruments(settings.meter_provider, self.prices)
+        self.instruments = Instruments(settings.meter_provider, self.prices.rates)
         self.log = Log()
 
     def _open_store(self, url: str) -> RedisStore:
@@ -44,6 +45,20 @@ class Pipeline:
         except ModuleNotFoundError as error:
             raise ValueError("store needs the Redis client: install the extra, headroom-middleware[redis]") from error
         return RedisStore(url, self.settings.store_timeout, lambda error: self.report("store", error))
+
+    def fetch(self, keys: list[bytes]) -> dict[bytes, Record]:
+        try:
+            return self.store.fetch(keys) if self.store else {}
+        except Exception as error:
+            self.report("store", error)
+            return {}
+
+    async def fetch_async(self, keys: list[bytes]) -> dict[bytes, Record]:
+        try:
+            return await self.store.fetch_async(keys) if self.store else {}
+        except Exception as error:
+            self.report("store", error)
+            return {}
 
     def report(self, stage: str, error: BaseException) -> None:
         with suppress(Exception):  # if telemetry itself is at fault, there is nowhere left to say so

@@ -1,4 +1,4 @@
-"""One exchange from start to end, the same for both shells. No fault in here reaches the request."""
+"""One exchange between a client and the gateway, the same for both shells. No fault in here reaches the request."""
 
 import re
 from collections.abc import Callable
@@ -6,51 +6,196 @@ from time import perf_counter, time_ns
 from typing import TypeVar, TypeVarTuple
 
 from ._apis.routes import Match
-from ._engine import Pipeline
+from ._engine import Engine
 from ._memory.budget import PROCESS_BUDGET
 from ._model.caller import Headers
 from ._model.json import UnreadableError
-from ._model.records import Record
+from ._model.report import Fault, Report
 from ._model.result import Result
+from ._model.steps import Forward, Step, Verdict
 from ._model.usage import Usage
-from ._stages import caller as _caller
-from ._stages import gate as _gate
-from ._stages.analysis import Analysis
-from ._stages.refusal import HeldAnswer
-from ._telemetry.report import Report
+from ._path import Path, follow
+from ._stages.refusal import SUSPECT_STATUSES, HeldAnswer
+from ._stages.result import show_ending
 from ._telemetry.spans import RequestSpan
-from ._wire.response.tap import Tap, ignore
+from ._wire.response.tap import Tap
 
 RESULT_KEY = "headroom"
 ACTIVE_KEY = "headroom.active"  # there while a middleware has the request, so that wrapping twice acts once
 
 _OTHER_CHARSET = re.compile(r'charset\s*=(?!\s*"?utf-?8\b)', re.IGNORECASE)
+_AS_SENT = Forward()
 
 Arguments = TypeVarTuple("Arguments")
 Value = TypeVar("Value")
 
 
 class Exchange:
-    """A shell calls `hold` for each piece of the body, then `read`, `rewrite`, `start_span`, `respond`, `feed` for
-    each chunk, and always `finish`."""
+    """Tells a shell what to do next.
 
-    def __init__(self, pipeline: Pipeline, route: Match, headers: Headers) -> None:
-        self._pipeline, self._headers = pipeline, headers
+    The shell offers each piece of the body to `take`. Then `start` and `resume` give it steps, up to a `Forward`.
+    `respond` and `judge` give a verdict on the gateway's answer. It calls `feed` with each chunk that passes, and
+    always `finish`.
+    """
+
+    def __init__(self, engine: Engine, route: Match, headers: Headers) -> None:
+        self._engine, self._route, self._headers = engine, route, headers
         self.result = Result()
-        self.report = Report(route, self.result, time_ns())
         self.span: RequestSpan | None = None
+        self._report = Report(route.api.name, route.path, route.provider, self.result, time_ns())
+        self._path: Path | None = None  # None if the body was not read, and once the path has ended
+        self._answer: HeldAnswer | None = None
         self._tap: Tap | None = None
-        self._held = 0
-        self.feed: Callable[[bytes], None] = ignore
+        self._held_bytes = 0
         self._unfinished = {"once": True}  # popping is atomic, so `finish` acts once from whichever thread
 
         length = headers.get("content-length", "")
         if ("content-encoding" in headers or ";" in headers.get("content-type", "")) and _is_encoded(headers):
             self.skip("encoded_body")
-        elif length.isdecimal() and (len(length) > 18 or int(length) > pipeline.settings.max_body_bytes):
+        elif length.isdecimal() and (len(length) > 18 or int(length) > engine.settings.max_body_bytes):
             self.skip("too_large")
 
-    def attempt(self, stage: str, step: Callable[[*Arguments], Value], *arguments: *Arguments) -> Value | None:
+    # The request.
+
+    def skip(self, reason: str) -> None:
+        """The body goes on unread."""
+        self.result.skip_reason = reason
+
+    def take(self, size: int) -> None:
+        """Ask to keep this much more of the body. If not, the result has a skip reason."""
+        limit = self._engine.settings.max_body_bytes
+        if self._held_bytes + size > limit:
+            self.skip("too_large")
+        elif PROCESS_BUDGET.take(size, limit):
+            self._held_bytes += size
+        else:
+            self.skip("busy")
+
+    def start(self, body: bytes) -> Step:
+        self._path = follow(self._engine, self._route, self._headers, body, self._report)
+        return self.resume(None)
+
+    def resume(self, outcome: object) -> Step:
+        """`outcome` is what the last step gave."""
+        if step := self._advance(outcome):
+            return step
+        self._report.decision, self.result.edits = None, ()
+        self.skip(self.result.skip_reason or "error")
+        return _AS_SENT
+
+    def open_span(self, *, backdated: bool = True) -> RequestSpan | None:
+        if self.span is None and self._engine.spans.wanted():
+            if not backdated:
+                self._report.started = time_ns()
+            self.span = self._attempt("telemetry", self._engine.spans.start, self._report, self._headers)
+        return self.span
+
+    # The response.
+
+    def respond(self, status: int, headers: Headers) -> Verdict:
+        """The gateway has started an answer: `PASS` or `HOLD`."""
+        report = self._report
+        unanswered = report.status is None and not report.refused
+        if status in SUSPECT_STATUSES and unanswered and self.result.edits and self._engine.settings.retry_refused:
+            self._answer = HeldAnswer(status, headers.get("content-encoding", ""))
+            return Verdict.HOLD
+        self._answer = None
+        first, report.status, report.accepted = report.status is None, status, 200 <= status < 300
+        if first:
+            if report.accepted:
+                kind, encoding = headers.get("content-type", "").lower(), headers.get("content-encoding", "")
+                self._tap = self._attempt("response", Tap, self._route.api, kind, encoding.strip().lower())
+            self._advance(None)
+            self._give_back()
+        return Verdict.PASS
+
+    def judge(self, chunk: bytes, *, last: bool) -> Verdict:
+        """Take the next chunk of a held answer."""
+        if self._answer is None:
+            return Verdict.PASS
+        if not self._answer.add(chunk) and not last:
+            return Verdict.HOLD
+        self._advance(self._answer)
+        if not self._report.refused:
+            self.stop_holding()
+            return Verdict.PASS
+        self._answer, self.result.edits = None, ()
+        return Verdict.RETRY
+
+    def stop_holding(self) -> None:
+        """The held answer is the client's, whatever it says."""
+        if self._answer:
+            self._report.status, self._answer = self._answer.status, None
+            self._end_path()
+            self._give_back()
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Return what to send of a chunk that passes."""
+        if self._tap:
+            try:
+                self._tap.feed(chunk)
+            except Exception as error:
+                self.failed("response", error)
+                self._tap = None
+        return chunk
+
+    def finish(self, error: BaseException | None = None) -> None:
+        if not self._unfinished.pop("once", False):
+            return
+        engine, report = self._engine, self._report
+        if report.accepted:
+            report.usage = usage = (self._tap and self._attempt("response", self._tap.close)) or Usage()
+            self._advance(usage)
+            self._attempt("diagnose", self._show_ending, usage)
+            if report.decision:
+                self._attempt("telemetry", engine.log.accepted, report, report.decision)
+        self._end_path()
+        self._give_back()
+        if span := self.span or (report.status is None and self.open_span()):
+            self._attempt("telemetry", span.end, report, error)
+        if engine.instruments.wanted():
+            self._attempt("telemetry", engine.instruments.record, report)
+
+    def _show_ending(self, usage: Usage) -> None:
+        decision = self._report.decision
+        now = decision.request.now if decision else self._engine.settings.clock()
+        show_ending(self._report, usage, self._engine.prices, now)
+
+    def _give_back(self) -> None:
+        held, self._held_bytes = self._held_bytes, 0
+        if held:
+            PROCESS_BUDGET.give_back(held)
+
+    # The guard.
+
+    def failed(self, stage: str, error: Exception) -> None:
+        self._engine.report(stage, error)
+        self._report.faults.append(Fault(stage, type(error).__name__))
+
+    def _advance(self, outcome: object) -> Step | None:
+        """Run the path to its next pause. A fault ends it."""
+        if self._path is None:
+            return None
+        started = perf_counter()
+        try:
+            return self._path.send(outcome)
+        except StopIteration:
+            pass
+        except UnreadableError as error:
+            self.skip(error.args[0])
+        except Exception as error:
+            self.failed(self._report.stage, error)
+        finally:
+            self._report.own_time += perf_counter() - started
+        self._path = None
+        return None
+
+    def _end_path(self) -> None:
+        path, self._path = self._path, None
+        if path and not path.gi_running:  # type: ignore[attr-defined]  # in a thread, it ends when that lets it go
+            self._attempt("remember", path.close)
+
+    def _attempt(self, stage: str, step: Callable[[*Arguments], Value], *arguments: *Arguments) -> Value | None:
         """Run a step of ours. If it fails, count that and return None."""
         started = perf_counter()
         try:
@@ -59,147 +204,7 @@ class Exchange:
             self.failed(stage, error)
             return None
         finally:
-            self.report.own_time += perf_counter() - started
-
-    def failed(self, stage: str, error: Exception) -> None:
-        self._pipeline.report(stage, error)
-        self.report.faults.append((stage, type(error).__name__))
-
-    def skip(self, reason: str) -> None:
-        self.result.skip_reason = reason
-
-    def hold(self, size: int) -> None:
-        """Ask to keep this much more of the body. If not, the rest streams through unread."""
-        limit = self._pipeline.settings.max_body_bytes
-        if self._held + size > limit:
-            self.skip("too_large")
-        elif PROCESS_BUDGET.take(size, limit):
-            self._held += size
-        else:
-            self.skip("busy")
-
-    def read(self, body: bytes) -> list[bytes] | None:
-        """Return the keys to fetch from the shared store, if there is one."""
-        analysis = self.report.analysis = self.attempt("read", self._read, body)
-        if analysis is None:
-            self.skip(self.result.skip_reason or "error")
-            return None
-        return self.attempt("store", analysis.keys) if self._pipeline.store else None
-
-    def _read(self, body: bytes) -> Analysis | None:
-        pipeline, headers, route = self._pipeline, self._headers, self.report.route
-        self.report.auth = auth = _gate.classify(headers, pipeline.settings)
-        caller = _caller.identify(headers, pipeline.settings)
-        try:
-            api, prompt = pipeline.reader.read(body, route, caller)
-        except UnreadableError as error:
-            self.skip(error.args[0])
-            return None
-        hands_off = _gate.reason_to_only_observe(headers, auth, prompt.call, pipeline.settings)
-        return Analysis(pipeline.settings, pipeline.state, api, prompt, route.key, headers, caller, hands_off)
-
-    def rewrite(self, fetched: dict[bytes, Record] | None = None) -> bytes | None:
-        """Return the new body, or None if the original goes on."""
-        analysis, result = self.report.analysis, self.result
-        if analysis is None:
-            return None
-        plan = self.attempt("rewrite", analysis.make_plan, fetched)
-        if plan is None:
-            self.attempt("rewrite", analysis.withdraw)
-            self.report.analysis, result.edits, result.skip_reason = None, (), "error"
-            return None
-        result.affinity_key, result.edits = analysis.affinity_key, plan.edits
-        result.findings, result.drift = analysis.findings, analysis.watch.drift
-        if not plan.edits:
-            unchanged = "client_markers" if plan.chooser == "client" else "nothing_to_change"
-            result.skip_reason = analysis.hands_off or ("paused" if analysis.paused else unchanged)
-        body, plan.body = plan.body, None
-        return body
-
-    def start_span(self) -> RequestSpan | None:
-        if self.span is None and self._pipeline.spans.wanted():
-            self.span = self.attempt("telemetry", self._pipeline.spans.start, self.report, self._headers)
-        return self.span
-
-    def suspects(self, status: int) -> bool:
-        """Whether an answer with this status may be a refusal of our edits, and so should be held."""
-        return status in (400, 422) and bool(self.result.edits) and self._pipeline.settings.retry_refused
-
-    def should_retry(self, answer: HeldAnswer) -> bool:
-        """If so, the shell drops that answer and calls the gateway again with the original body."""
-        report = self.report
-        report.refused = self.attempt("refusal", answer.blamed, self.result.edits) or ()
-        if report.refused and report.analysis:
-            self.attempt("refusal", report.analysis.step_aside, "refused")
-            self.rewrite()
-        return bool(report.refused)
-
-    def respond(self, status: int, content_type: str, encoding: str) -> None:
-        """The response that the client will see has started."""
-        report = self.report
-        first, report.status, report.accepted = report.status is None, status, 200 <= status < 300
-        if first and report.accepted:
-            self._tap = self.attempt("response", Tap, report.route.api, content_type.lower(), encoding.strip().lower())
-            self.feed = self._tap.feed if self._tap else ignore
-            if report.analysis:
-                self.attempt("remember", self._admit, report.analysis)
-        self._release()
-
-    def _admit(self, analysis: Analysis) -> None:
-        report, unwarned = self.report, analysis.admit()
-        if report.refused:
-            report.pause_scope = analysis.pause(report.refused)
-        if unwarned or report.result.drift or analysis.hands_off:
-            self._pipeline.log.admitted(report, unwarned)
-
-    def tap_failed(self, error: Exception) -> None:
-        """Shells guard `feed` themselves, since one more call for every chunk would double its cost."""
-        self.failed("response", error)
-        self.feed, self._tap = ignore, None
-
-    def _release(self) -> None:
-        held, self._held = self._held, 0
-        if held:
-            PROCESS_BUDGET.give_back(held)
-            if analysis := self.report.analysis:
-                if analysis.announced:
-                    self.attempt("remember", analysis.withdraw)
-                analysis.prompt.body = analysis.prompt.parsed = b""  # a stream may go on for minutes
-
-    def finish(self, error: BaseException | None = None) -> None:
-        if not self._unfinished.pop("once", False):
-            return
-        report = self.report
-        if self._held:
-            self._release()
-        if report.accepted:
-            report.usage = (self._tap and self.attempt("response", self._tap.close)) or Usage()
-            self.attempt("diagnose", self._conclude, report.usage)
-        if span := self.span or (report.status is None and self.start_span()):
-            self.attempt("telemetry", span.end, report, error)
-        if self._pipeline.instruments.wanted():
-            self.attempt("telemetry", self._pipeline.instruments.record, report)
-
-    def _conclude(self, usage: Usage) -> None:
-        result, analysis, pipeline = self.result, self.report.analysis, self._pipeline
-        result.input_tokens, result.output_tokens = usage.input, usage.output
-        result.cache_read_tokens, result.cache_write_tokens = usage.read, usage.write
-        provider, model, long_write = self.report.route.provider or "", "", usage.long_write
-        if usage.inconsistent:
-            usage = Usage()
-        if analysis:
-            provider, model = analysis.prompt.call.provider, analysis.prompt.call.model.name
-            self.report.diagnosis = diagnosis = analysis.conclude(usage)
-            result.outcome, result.miss_cause = diagnosis.outcome, diagnosis.cause
-            result.tokens_lost, result.advice = diagnosis.tokens_lost, diagnosis.advice
-            if usage.write and long_write is None:
-                long_write = analysis.long_write(usage)
-            if pipeline.store:
-                pipeline.store.push(analysis.for_the_store())
-        long_write = min(long_write, usage.write or 0) if long_write else 0
-        now = analysis.now if analysis else pipeline.settings.clock()
-        if bill := pipeline.prices.bill(provider, model, usage, long_write, result.tokens_lost, now):
-            result.cost, result.saving, result.cost_lost = bill.cost, bill.saving, bill.lost
+            self._report.own_time += perf_counter() - started
 
 
 def _is_encoded(headers: Headers) -> bool:

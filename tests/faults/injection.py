@@ -20,7 +20,7 @@ NOT_STAGES = (
     "_apis/routes.py",
     "_stages/refusal.py:HeldAnswer.__init__",
     "_stages/refusal.py:HeldAnswer.add",
-    "_telemetry/report.py",
+    "_telemetry/providers.py",
     "_telemetry/spans.py:RequestSpan.attach",
     "_telemetry/spans.py:RequestSpan.detach",
     "_telemetry/spans.py:server_span_may_follow",

@@ -1,4 +1,4 @@
-"""This process's memory. Every decision reads it; a shared store only refreshes it."""
+"""The records of this process. Every decision reads them; a shared store only refreshes them."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ _MIB = 2**20
 _PROMOTIONS, _PROMOTION_PERIOD = 500, 600
 
 
-class Memory:
-    """Write to it from one thread at a time."""
+class Tables:
+    """Write to them from one thread at a time."""
 
     def __init__(self) -> None:
         self.links = Table[Link](32_000, 40_000)  # some 500 bytes each

@@ -11,3 +11,9 @@ class Caller(Struct, gc=False):
     id: bytes  # a digest of the credential
     key_prefix: str  # which provider's key it is, if any's
     account: str  # the same for all who share one upstream cache
+
+
+class Auth(Struct, frozen=True):
+    mode: str
+    proven: bool = False
+    by_jwt: bool = False  # the guess that a gateway's own login can trip

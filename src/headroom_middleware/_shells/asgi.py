@@ -8,10 +8,10 @@ from typing import Any, Unpack
 from asgiref.sync import sync_to_async
 
 from .._apis.routes import Match
-from .._engine import Pipeline
+from .._engine import Engine
 from .._exchange import ACTIVE_KEY, RESULT_KEY, Exchange
+from .._model.steps import Forward, Step, Verdict
 from .._settings import Options
-from .._stages.refusal import HeldAnswer
 from .._telemetry.setup import OWN_PROVIDERS, flush
 
 Scope = MutableMapping[str, Any]
@@ -31,13 +31,13 @@ class HeadroomMiddleware:
         if hasattr(app, "wsgi_app") or getattr(app, "__name__", "") == "wsgi_app":
             raise TypeError("HeadroomMiddleware is for ASGI; a Flask app takes HeadroomWSGIMiddleware")
         self.app = app
-        self._pipeline = Pipeline(options)
+        self._engine = Engine(options)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "http" and scope.get("method") == "POST" and ACTIVE_KEY not in scope:
             path, root = scope.get("path", ""), scope.get("root_path")
             # Servers differ on whether the path includes the root.
-            if route := self._pipeline.match(root + path if root and not path.startswith(root) else path):
+            if route := self._engine.match(root + path if root and not path.startswith(root) else path):
                 return await self._exchange(route, scope, receive, send)
         elif OWN_PROVIDERS and scope["type"] == "lifespan":
             send = _flushing(send)
@@ -45,28 +45,24 @@ class HeadroomMiddleware:
 
     async def _exchange(self, route: Match, scope: Scope, receive: Receive, send: Send) -> None:
         headers = scope["headers"] = _reusable(scope.get("headers", ()))
-        exchange = Exchange(self._pipeline, route, _decode(headers))
+        exchange = Exchange(self._engine, route, _decode(headers))
         scope[RESULT_KEY], scope[ACTIVE_KEY] = exchange.result, True
         span = token = None
         try:
             original = _Request(receive)
-            size = await original.take_in(exchange)
+            await original.take_in(exchange)
             edited = None
             if exchange.result.skip_reason is None:
-                if size > _OFF_LOOP_BYTES or self._pipeline.store:
-                    edited = await self._rewrite(exchange, original, off_loop=size > _OFF_LOOP_BYTES)
-                else:
-                    exchange.read(original.whole_body())
-                    edited = exchange.rewrite()
-            if span := exchange.start_span():
+                edited = (await self._prepare(exchange, original.whole_body())).body
+            if span := exchange.open_span():
                 token = span.attach()
             if edited:
-                responder = _Responder(exchange, send, scope, _with_length(scope, len(edited)), original)
+                call = _Call(exchange, send, scope, _with_length(scope, len(edited)), original)
                 request, edited = _Request(receive, {**original.messages[0], "body": edited}), None
-                await responder.call(self.app, request.receive)
-                if not responder.refused:
+                await call.run(self.app, request.receive)
+                if not call.refused:
                     return
-            await _Responder(exchange, send, scope, scope, None).call(self.app, original.receive)
+            await _Call(exchange, send, scope, scope, None).run(self.app, original.receive)
         except BaseException as error:
             exchange.finish(error)
             raise
@@ -76,17 +72,13 @@ class HeadroomMiddleware:
             if span:
                 span.detach(token)
 
-    async def _rewrite(self, exchange: Exchange, original: "_Request", *, off_loop: bool) -> bytes | None:
-        def read() -> list[bytes] | None:
-            return exchange.read(original.whole_body())
-
-        keys, fetched = await _off_loop(exchange, read) if off_loop else read(), None
-        if keys and (store := self._pipeline.store):
-            try:
-                fetched = await store.fetch_async(keys)
-            except Exception as error:
-                exchange.failed("store", error)
-        return await _off_loop(exchange, exchange.rewrite, fetched) if off_loop else exchange.rewrite(fetched)
+    async def _prepare(self, exchange: Exchange, body: bytes) -> Forward:
+        heavy = len(body) > _OFF_LOOP_BYTES
+        step = await _off_loop(exchange, exchange.start, body) if heavy else exchange.start(body)
+        while not isinstance(step, Forward):
+            fetched = await self._engine.fetch_async(step.keys)
+            step = await _off_loop(exchange, exchange.resume, fetched) if heavy else exchange.resume(fetched)
+        return step
 
 
 def _flushing(send: Send) -> Send:
@@ -101,13 +93,13 @@ def _flushing(send: Send) -> Send:
     return flush_and_send
 
 
-async def _off_loop(exchange: Exchange, step: Callable[..., Any], *arguments: Any) -> Any:
+async def _off_loop(exchange: Exchange, step: Callable[..., Step], *arguments: Any) -> Step:
     try:
         return await sync_to_async(step, thread_sensitive=False)(*arguments)
     except Exception as error:  # no thread to be had, or an event loop that is not asyncio's
         exchange.failed("read", error)
         exchange.skip("error")
-        return None
+        return Forward()
 
 
 class _Request:
@@ -129,7 +121,7 @@ class _Request:
             elif more and not piece:
                 continue
             self.messages.append(message)
-            exchange.hold(piece)
+            exchange.take(piece)
             size += piece
         return size
 
@@ -168,25 +160,25 @@ def _with_length(scope: Scope, length: int) -> Scope:
     return copy
 
 
-class _Responder:
+class _Call:
     """One call of the gateway. `original` is the request to send instead, should this one be refused."""
 
     def __init__(self, exchange: Exchange, send: Send, outer: Scope, scope: Scope, original: _Request | None) -> None:
         self._exchange, self._send, self._outer, self._scope, self._original = exchange, send, outer, scope, original
         self.refused = self._flowing = self._trailers = False
-        self._answer: HeldAnswer | None = None
         self._held: list[Message] = []
 
-    async def call(self, app: App, receive: Receive) -> None:
+    async def run(self, app: App, receive: Receive) -> None:
         try:
             await app(self._scope, receive, self.send)
         except Exception:
-            if self._answer:  # the gateway's error propagates, after the answer that it gave
-                await self._release()
+            if self._held:  # the gateway's error propagates, after the answer that it gave
+                self._exchange.stop_holding()
+                await self._obey(Verdict.PASS)
             raise
         else:
-            if self._answer:
-                await self._judge(self._answer)
+            if self._held:
+                await self._obey(self._exchange.judge(b"", last=True))
         finally:
             if not self.refused:
                 self._share_scope()
@@ -194,57 +186,43 @@ class _Responder:
     async def send(self, message: Message) -> None:
         if not self._flowing:
             return await self._open(message)
-        exchange, kind = self._exchange, message["type"]
+        kind = message["type"]
         if kind == "http.response.body":
-            try:
-                exchange.feed(message.get("body", b""))
-            except Exception as error:
-                exchange.tap_failed(error)
-            await self._send(message)
-            if not message.get("more_body") and not self._trailers:
-                exchange.finish()
+            self._exchange.feed(message.get("body", b""))
+            ends = not message.get("more_body") and not self._trailers
+        elif kind == "http.response.trailers":
+            ends = not message.get("more_trailers")
         else:
-            await self._send(message)
-            if kind == "http.response.pathsend" or (
-                kind == "http.response.trailers" and not message.get("more_trailers")
-            ):
-                exchange.finish()
+            ends = kind == "http.response.pathsend"
+        await self._send(message)
+        if ends:
+            self._exchange.finish()
         return None
 
     async def _open(self, message: Message) -> None:
         if self.refused:
             return
-        if answer := self._answer:
+        if self._held:
             self._held.append(message)
-            if answer.add(message.get("body", b"")) or not message.get("more_body"):
-                await self._judge(answer)
-        elif message["type"] != "http.response.start":
-            await self._send(message)
-        else:
+            await self._obey(self._exchange.judge(message.get("body", b""), last=not message.get("more_body")))
+        elif message["type"] == "http.response.start":
             if "headers" in message:
                 message["headers"] = _reusable(message["headers"])
-            headers = _decode(message.get("headers", ()))
-            status, encoding = message["status"], headers.get("content-encoding", "")
-            if self._original and self._exchange.suspects(status):
-                self._answer, self._held = HeldAnswer(status, bool(encoding)), [message]
-                return
+            self._held, self._trailers = [message], bool(message.get("trailers"))
+            await self._obey(self._exchange.respond(message["status"], _decode(message.get("headers", ()))))
+        else:
+            await self._send(message)
+
+    async def _obey(self, verdict: Verdict) -> None:
+        if verdict is Verdict.RETRY:
+            self.refused, self._held = True, []
+        elif verdict is Verdict.PASS:
+            held, self._held, self._flowing = self._held, [], True
             if self._original:
                 self._original.messages.clear()
             self._share_scope()
-            self._flowing, self._trailers = True, bool(message.get("trailers"))
-            self._exchange.respond(status, headers.get("content-type", ""), encoding)
-            await self._send(message)
-
-    async def _judge(self, answer: HeldAnswer) -> None:
-        if self._exchange.should_retry(answer):
-            self.refused, self._answer, self._held = True, None, []
-        else:
-            await self._release()
-
-    async def _release(self) -> None:
-        held, self._held, self._answer, self._original = self._held, [], None, None
-        for message in held:
-            await self.send(message)
+            for message in held:
+                await self.send(message)
 
     def _share_scope(self) -> None:
         """Outer layers read what inner ones add, such as the route, and would miss it on our copy."""

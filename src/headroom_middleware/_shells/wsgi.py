@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from io import BytesIO
 from itertools import chain
-from time import time_ns
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from .._engine import Pipeline
+from .._engine import Engine
 from .._exchange import ACTIVE_KEY, RESULT_KEY, Exchange
+from .._model.steps import Forward, Verdict
 from .._settings import Options
-from .._stages.refusal import HeldAnswer
 from .._telemetry.spans import restored_context, server_span_may_follow
 from .wsgi_input import read_body, watched
 
@@ -23,34 +22,31 @@ class HeadroomWSGIMiddleware:
 
     def __init__(self, app: WSGIApplication, **options: Unpack[Options]) -> None:
         self.app = app
-        self._pipeline = Pipeline(options)
+        self._engine = Engine(options)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if environ.get("REQUEST_METHOD") != "POST" or ACTIVE_KEY in environ:
             return self.app(environ, start_response)
-        route = self._pipeline.match(environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", ""))
+        route = self._engine.match(environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", ""))
         if route is None:
             return self.app(environ, start_response)
 
-        exchange = Exchange(self._pipeline, route, _headers(environ))
+        exchange = Exchange(self._engine, route, _headers(environ))
         environ[RESULT_KEY], environ[ACTIVE_KEY] = exchange.result, True
         response = _Response(self.app, exchange, environ, start_response)
         try:
             body = read_body(exchange, environ)
-            response.begin(body, None if body is None else self._rewrite(exchange, body))
+            response.begin(body, None if body is None else self._prepare(exchange, body).body)
         except BaseException as error:
             response.close(error)
             raise
         return response
 
-    def _rewrite(self, exchange: Exchange, body: bytes) -> bytes | None:
-        keys, store, fetched = exchange.read(body), self._pipeline.store, None
-        if keys and store:
-            try:
-                fetched = store.fetch(keys)
-            except Exception as error:
-                exchange.failed("store", error)
-        return exchange.rewrite(fetched)
+    def _prepare(self, exchange: Exchange, body: bytes) -> Forward:
+        step = exchange.start(body)
+        while not isinstance(step, Forward):
+            step = exchange.resume(self._engine.fetch(step.keys))
+        return step
 
 
 def _headers(environ: WSGIEnvironment) -> dict[str, str]:
@@ -90,17 +86,15 @@ class _Response:
             with restored_context():
                 self._call(environ)
         else:
-            exchange.start_span()
+            exchange.open_span()
             self._in_span(self._call, environ)
         if self._held:
             self._in_span(self._judge, self._held)
 
     def _start_span_late(self) -> None:
         """The handler is reading its body, so the framework's span is open by now."""
-        if self._in_call and self._exchange.span is None:
-            self._exchange.report.started = time_ns()
-            if span := self._exchange.start_span():
-                span.attach()
+        if self._in_call and self._exchange.span is None and (span := self._exchange.open_span(backdated=False)):
+            span.attach()
 
     def _call(self, environ: WSGIEnvironment) -> None:
         self._in_call = True
@@ -123,19 +117,16 @@ class _Response:
 
     def _start(self, status: str, headers: ResponseHeaders, *exc_info: Any, **keywords: Any) -> Write:
         code = int(status[:3]) if status[:3].isdecimal() else 0
-        named = {name.lower(): value for name, value in headers}
-        encoding = named.get("content-encoding", "")
 
         def start() -> Write:
             self._original = self._held = None
-            self._exchange.start_span()
-            self._exchange.respond(code, named.get("content-type", ""), encoding)
             write = self._start_response(status, headers, *exc_info, **keywords)
-            return lambda chunk: write(self._tapped(chunk))
+            return lambda chunk: write(self._exchange.feed(chunk))
 
-        if self._original is None or not self._exchange.suspects(code):
+        self._exchange.open_span()
+        if self._exchange.respond(code, {name.lower(): value for name, value in headers}) is Verdict.PASS:
             return start()
-        held = self._held = _Held(HeldAnswer(code, bool(encoding)), start)
+        held = self._held = _Held(start)
         return lambda chunk: self._write_held(held, chunk)
 
     def _write_held(self, held: "_Held", chunk: bytes) -> None:
@@ -143,46 +134,34 @@ class _Response:
             held.write(chunk)
         elif not held.refused:
             held.chunks.append(chunk)
-            if held.answer.add(chunk):
-                self._give_verdict(held)
-                for piece in held.take():
-                    self._write_held(held, piece)
-
-    def _give_verdict(self, held: "_Held") -> None:
-        held.refused = self._exchange.should_retry(held.answer)
-        if not held.refused:
-            held.write = held.start()
+            held.obey(self._exchange.judge(chunk, last=False))
+            while held.write and held.chunks:
+                held.write(held.chunks.pop(0))
 
     def _judge(self, held: "_Held", *first: bytes) -> None:
         """Read on until we know whether the held answer is the client's. If it is not, call the gateway again."""
-        if not held.refused:
+        chunks = chain(first, self._chunks)
+        while self._held is held and not held.refused:
             try:
-                for chunk in chain(first, self._chunks):
-                    if self._held is not held:  # the gateway has started its response anew
-                        self._chunks = chain([chunk], self._chunks)
-                        return
-                    held.chunks.append(chunk)
-                    if held.answer.add(chunk):
-                        break
+                chunk = next(chunks, None)
             except Exception as error:  # the gateway's, which propagates after the answer that it gave
                 self._chunks = _raising(error)
                 if self._held is held and not held.refused:
-                    held.write = held.start()
-            if self._held is held and not held.refused:
-                self._give_verdict(held)
+                    self._exchange.stop_holding()
+                    held.obey(Verdict.PASS)
+                break
+            if self._held is not held:  # the gateway has started its response anew
+                self._chunks = chain([] if chunk is None else [chunk], self._chunks)
+                return
+            if not held.refused:
+                held.chunks += [] if chunk is None else [chunk]
+                held.obey(self._exchange.judge(chunk or b"", last=chunk is None))
         if held.refused and self._original:
             environ, self._original, self._held = self._original, None, None
             self._close_iterable()
             self._call(environ)
         else:
-            self._chunks = chain(held.take(), self._chunks)
-
-    def _tapped(self, chunk: bytes) -> bytes:
-        try:
-            self._exchange.feed(chunk)
-        except Exception as error:
-            self._exchange.tap_failed(error)
-        return chunk
+            self._chunks = chain(held.chunks, self._chunks)
 
     def __iter__(self) -> Iterator[bytes]:
         return self
@@ -191,8 +170,8 @@ class _Response:
         span = self._exchange.span
         try:
             if self._original is None and not (span and span.is_traced):
-                return self._tapped(next(self._chunks))
-            return self._tapped(self._in_span(self._next_judged))
+                return self._exchange.feed(next(self._chunks))
+            return self._exchange.feed(self._in_span(self._next_judged))
         except BaseException as error:
             self._exchange.finish(None if isinstance(error, StopIteration) else error)
             raise
@@ -227,12 +206,13 @@ def _raising(error: Exception) -> Iterator[bytes]:
 class _Held:
     """An answer that the server has not been told of."""
 
-    def __init__(self, answer: HeldAnswer, start: Callable[[], Write]) -> None:
-        self.answer, self.start = answer, start
+    def __init__(self, start: Callable[[], Write]) -> None:
+        self._start = start
         self.chunks: list[bytes] = []
         self.refused = False
-        self.write: Write | None = None
+        self.write: Write | None = None  # once it has passed
 
-    def take(self) -> list[bytes]:
-        chunks, self.chunks = self.chunks, []
-        return chunks
+    def obey(self, verdict: Verdict) -> None:
+        self.refused = verdict is Verdict.RETRY
+        if verdict is Verdict.PASS:
+            self.write = self._start()

@@ -32,7 +32,7 @@ def read_body(exchange: Exchange, environ: WSGIEnvironment) -> bytes | None:
             piece, failure = b"", error
         if piece:
             pieces.append(piece)
-            exchange.hold(len(piece))
+            exchange.take(len(piece))
             remaining = remaining and remaining - len(piece)
         elif remaining is None and failure is None:
             break

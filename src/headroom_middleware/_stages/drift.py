@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 
-from .._memory.tables import Memory
+from msgspec import Struct
+
+from .._memory.tables import Tables
 from .._model.chain import Chain
 from .._model.prompt import SHORT_DIGEST_BYTES
+from .._model.recall import Continuity, Recall
 from .._model.records import CONVERSATION, Branch, Conversation, Writes
-from .._model.result import Drift
+from .._model.request import Request
+from .._model.usage import Usage
 from .difference import Difference, first_difference
 
 IMAGES = "images"  # whether there are any acts on Claude's cache as a parameter does
@@ -18,80 +22,95 @@ _MAX_MESSAGES = 1024
 _MAX_TOOLS = 512
 
 
-class DriftWatch:
-    """One request's place in its conversation."""
+class _Place(Struct, gc=False):
+    """Where an earlier request of a conversation would be kept."""
 
-    def __init__(self, chain: Chain, memory: Memory, caller: bytes, session: bytes | None, now: float) -> None:
-        self.status = "first_seen"
-        self.drift: Drift | None = None
-        self.previous: Branch | None = None
-        self._previous_key = b""
-        self.branch = branch_of(chain, now)
-        self._chain, self._memory, self._caller, self._named = chain, memory, caller, session is not None
-        # A conversation without a name is kept under its messages, where its next turn will look.
-        name = session or self.branch.whole
-        self._key = name and caller + name
+    key: bytes
+    end: int | None  # the position at which it ended; None under a session id
 
-    def keys(self) -> list[bytes]:
-        return [CONVERSATION + key for key in {self._key, *(key for key, _ in self._places())}] if self._key else []
 
-    def _places(self) -> Iterator[tuple[bytes, int]]:
-        """Where an earlier request of this conversation would be kept, and the position at which it ended."""
-        if self._named:
-            yield self._key, -1
-        else:
-            history = self._chain.prompt.history
-            for end in history.turn_ends[: -_RECENT_TURNS - 1 : -1]:
-                yield self._caller + history.blocks[end].digest, self._chain.head + end
+class _Change(Struct, gc=False):
+    difference: Difference
+    branch: Branch
 
-    def _branches(self, key: bytes) -> list[Branch]:
-        conversation = self._memory.conversations.get(key)
-        return conversation.branches if conversation else []
 
-    def recall(self) -> None:
-        if not self._key:
-            return
-        chain, end = self._chain, -1
-        changed: list[tuple[Difference, Branch]] = []
-        for key, end in self._places():
-            branches = self._branches(key)
-            for branch in branches:
-                difference = first_difference(branch, self.branch, chain)
-                if difference is None:
-                    self.status, self.previous, self._previous_key = "stable", branch, key
-                    return
-                changed.append((difference, branch))
-            # Many users open with the same words, and so crowd each other out. The prefix's own record remains.
-            crowded = len(branches) == MAX_BRANCHES and end >= 0 and not any(each.absorbed for each, _ in changed)
-            if crowded and self._memory.links.get(chain.link(end)):
-                self.status = "stable"
-                return
-        if end >= 0 and any(
-            first_difference(branch, self.branch, chain) is None for branch in self._branches(self._key)
-        ):
-            self.status = "stable"  # a retry
-        elif changed:
-            difference, self.previous = max(changed, key=lambda pair: (pair[0].depth, pair[1].sent_at))
-            self.status, self.drift = "drifted", difference.as_drift(self.branch.sent_at - self.previous.sent_at)
+def conversation_keys(request: Request, chain: Chain) -> list[bytes]:
+    own = _own_key(request, branch_of(chain, request.now))
+    keys = {own, *(place.key for place in _places(request, chain))} if own else ()
+    return [CONVERSATION + key for key in keys]
 
-    def commit(self, writes: Writes) -> bool:
-        """Return whether the conversation counts as busy. Only its latest record does."""
-        if not self._key:
-            return False
-        busy = self.status != "first_seen" and (
-            self._memory.conversations.demote(self._previous_key or self._key)
-            or self._memory.may_promote(self._caller, self.branch.sent_at)
-        )
-        branches = [self.branch]
-        for branch in self._branches(self._key):
-            superseded = branch.messages <= self.branch.messages and not first_difference(
-                branch, self.branch, self._chain
-            )
-            if not superseded and len(branches) < MAX_BRANCHES:
-                branches.append(branch)
-        conversation = writes.records[CONVERSATION + self._key] = Conversation(branches)
-        self._memory.conversations.put(self._key, conversation, busy)
-        return busy
+
+def follow_conversation(request: Request, chain: Chain, tables: Tables) -> Continuity:
+    branch = branch_of(chain, request.now)
+    own = _own_key(request, branch)
+    if not own:
+        return Continuity(own, branch)
+    changes: list[_Change] = []
+    for place in _places(request, chain):
+        earlier = _branches(tables, place.key)
+        for previous in earlier:
+            difference = first_difference(previous, branch, chain)
+            if difference is None:
+                return Continuity(own, branch, "stable", previous, place.key)
+            changes.append(_Change(difference, previous))
+        # Many users open with the same words, and so crowd each other out. The prefix's own record remains.
+        crowded = len(earlier) == MAX_BRANCHES and not any(change.difference.absorbed for change in changes)
+        if crowded and place.end is not None and tables.links.get(chain.link(place.end)):
+            return Continuity(own, branch, "stable")
+
+    may_be_a_retry = request.thread is None and chain.prompt.history.turn_ends
+    if may_be_a_retry and any(first_difference(each, branch, chain) is None for each in _branches(tables, own)):
+        return Continuity(own, branch, "stable")
+    if not changes:
+        return Continuity(own, branch)
+    nearest = max(changes, key=lambda change: (change.difference.depth, change.branch.sent_at))
+    drift = nearest.difference.as_drift(branch.sent_at - nearest.branch.sent_at)
+    return Continuity(own, branch, "drifted", nearest.branch, drift=drift)
+
+
+def remember(request: Request, recall: Recall, tables: Tables, writes: Writes) -> bool:
+    """Keep an accepted request. Return whether its conversation counts as busy: only its latest record does."""
+    continuity = recall.continuity
+    key, branch = continuity.key, continuity.branch
+    if not key:
+        return False
+    busy = False
+    if continuity.status != "first_seen":
+        was_busy = tables.conversations.demote(continuity.previous_key or key)
+        busy = was_busy or tables.may_promote(request.caller.id, request.now)
+    branches = [branch]
+    for earlier in _branches(tables, key):
+        superseded = earlier.messages <= branch.messages and not first_difference(earlier, branch, recall.chain)
+        if not superseded and len(branches) < MAX_BRANCHES:
+            branches.append(earlier)
+    conversation = writes.records[CONVERSATION + key] = Conversation(branches)
+    tables.conversations.put(key, conversation, busy)
+    return busy
+
+
+def revise(request: Request, recall: Recall, usage: Usage, tables: Tables, writes: Writes) -> None:
+    """Add the provider's count to what `remember` kept."""
+    recall.continuity.branch.tokens = 0 if usage.several_passes else usage.input or 0
+
+
+def _own_key(request: Request, branch: Branch) -> bytes:
+    # A conversation without a name is kept under its messages, where its next turn will look.
+    name = request.thread or branch.whole
+    return request.caller.id + name if name else b""
+
+
+def _places(request: Request, chain: Chain) -> Iterator[_Place]:
+    if request.thread:
+        yield _Place(request.caller.id + request.thread, None)
+    else:
+        history = chain.prompt.history
+        for end in reversed(history.turn_ends[-_RECENT_TURNS:]):
+            yield _Place(request.caller.id + history.blocks[end].digest, chain.head + end)
+
+
+def _branches(tables: Tables, key: bytes) -> list[Branch]:
+    conversation = tables.conversations.get(key)
+    return conversation.branches if conversation else []
 
 
 def branch_of(chain: Chain, now: float) -> Branch:

@@ -2,10 +2,8 @@
 
 import re
 
-from msgspec import Struct
-
 from .._apis.anthropic import MATCHED_BETAS
-from .._model.caller import Headers
+from .._model.caller import Auth, Headers
 from .._model.prompt import Call
 from .._model.settings import Settings
 
@@ -25,12 +23,6 @@ _BODY_SIGNATURES = frozenset(
         "x-signature",
     }
 )
-
-
-class Auth(Struct, frozen=True):
-    mode: str
-    proven: bool = False
-    by_jwt: bool = False  # the guess that a gateway's own login can trip
 
 
 _PAYG = Auth("payg")

@@ -1,84 +1,81 @@
-"""What is done to one readable request: which edits, and the body that results."""
-
-from msgspec import Struct
+"""Choose the edits of one readable request."""
 
 from .._model.chain import Chain
+from .._model.plan import Outlook, Plan
 from .._model.prompt import LONG_TTL
-from .._model.settings import Settings
-from .._wire.writer import write_body
+from .._model.recall import Recall
+from .._model.request import Policy, Request
 from . import cache_key
-from .placement.adaptive import place_adaptive, place_breakpoints
-from .placement.cuts import Cut
+from .placement.adaptive import Placement, place_adaptive, place_breakpoints
 from .placement.fixed import fixed_wishes
-from .placement.marker import Sites, Wish
-from .recall import Reuse
+from .placement.sites import Sites
 
 
-class Plan(Struct):
-    body: bytes | None = None  # None if there is no edit
-    edits: tuple[str, ...] = ()
-    markers: dict[int, Wish] = {}  # ours, by position
-    write_points: dict[int, int] = {}  # lifetimes by position, whoever asked for them
-    chooser: str = "observe"  # whose choice the markers were
+def decide(request: Request, recall: Recall, outlook: Outlook, policy: Policy) -> Plan:
+    chain = recall.chain
+    as_sent = _as_sent(chain, "observe" if policy.hands_off else "middleware")
+    if policy.hands_off:
+        return as_sent
+    api, tools, style = chain.api, chain.prompt.tools, chain.rules.style
+    edits = tools.edits if tools and chain.tools is tools.stable else ()
 
-
-def plan_unedited(chain: Chain, chooser: str) -> Plan:
-    rules, plan = chain.rules, Plan(chooser=chooser)
-    if theirs := chain.client_markers():
-        plan.chooser, plan.write_points = "client", {each.covers - 1: each.lifetime for each in theirs if each.covers}
-    if rules.style == "breakpoints":
-        implicit = [chain.tail] if rules.implicit_write else []
-        plan.chooser = plan.chooser if rules.implicit_write else "client"  # even if it chose to cache nothing
-        plan.write_points = dict.fromkeys([*plan.write_points, *implicit], rules.lifetime)
-    return plan
-
-
-def plan_edits(
-    reuse: Reuse, cuts: list[Cut], sites: Sites, settings: Settings, paused: set[str], session: str | None
-) -> Plan:
-    chain = reuse.chain
-    api, prompt, call = chain.api, chain.prompt, chain.prompt.call
-    plan = plan_unedited(chain, "middleware")
-    edits = prompt.tools.edits if prompt.tools and chain.tools is prompt.tools.stable else ()
-    marking, long_end = chain.rules.style, -1
-    if plan.chooser != "client" and marking not in paused and api.may_mark(call.model):
-        plan.markers, long_end = _place(reuse, cuts, sites, settings, paused)
-
-    lifetimes, fields = dict.fromkeys(plan.markers, chain.rules.lifetime), {}
-    if lifetimes:
-        edits += (marking,)
-        if min(lifetimes) <= long_end:
-            lifetimes |= {position: LONG_TTL for position in lifetimes if position <= long_end}
+    sites, placement = Sites(chain, policy), Placement()
+    if as_sent.chooser != "client" and style not in policy.paused and api.may_mark(chain.prompt.call.model):
+        placement = _place(recall, outlook, sites, policy)
+    ours = {at: LONG_TTL if at < placement.long_blocks else chain.rules.lifetime for at in placement.markers}
+    block_markers, fields = dict(ours), {}
+    if sites.top_level in block_markers:
+        fields[api.marker_field] = api.marker(block_markers.pop(sites.top_level))
+    if ours:
+        edits += (style,)
+        if min(ours) < placement.long_blocks:
             edits += ("long_ttl",)
-        plan.write_points |= lifetimes
-        if sites.top_level in lifetimes:
-            fields[api.marker_field] = api.marker(lifetimes.pop(sites.top_level))
-        for position in lifetimes:
-            if chain.blocks[position].carrier == "string":
-                edits += ("respelled",)
-                break
+        if "string" in [chain.blocks[at].carrier for at in block_markers]:
+            edits += ("respelled",)
 
-    keyed = settings.cache_key != "off" and "cache_key" not in paused
-    keyed = keyed and api.takes_cache_key(call.model, call.provider, settings.cache_key == "always")
-    if keyed and (key := cache_key.cache_key(prompt, chain.tools, session)):
+    if key := _cache_key(request, chain, policy):
         fields[cache_key.FIELD] = b'"%b"' % key.encode()
         edits += ("cache_key",)
-    if edits:
-        plan.edits, plan.body = edits, write_body(chain, lifetimes, fields)
-    return plan
+
+    declined = []
+    if as_sent.chooser == "middleware" and style == "markers":
+        marked_blocks = max(ours) + 1 if ours else 0
+        declined = [cut for cut in outlook.cuts if cut.habit and cut.position >= marked_blocks]
+    return Plan(as_sent.chooser, as_sent.lifetimes | ours, edits, placement.markers, block_markers, fields, declined)
 
 
-def _place(
-    reuse: Reuse, cuts: list[Cut], sites: Sites, settings: Settings, paused: set[str]
-) -> tuple[dict[int, Wish], int]:
-    """The markers, and the last position that is kept for an hour."""
-    chain = reuse.chain
+def _as_sent(chain: Chain, chooser: str) -> Plan:
+    """What the request asks of the cache by itself. `chooser` is whose choice it is if that is nothing."""
+    rules, lifetimes = chain.rules, {}
+    if theirs := chain.client_markers():
+        chooser = "client"
+        lifetimes = {marker.covers - 1: marker.lifetime for marker in theirs if marker.covers}
+    if rules.style == "breakpoints":
+        lifetimes = dict.fromkeys(lifetimes, rules.lifetime)
+        if rules.implicit_write:
+            lifetimes[chain.tail] = rules.lifetime
+        else:
+            chooser = "client"  # even if it chose to cache nothing
+    return Plan(chooser, lifetimes)
+
+
+def _place(recall: Recall, outlook: Outlook, sites: Sites, policy: Policy) -> Placement:
+    chain, settings = recall.chain, policy.settings
     match chain.rules.style, settings.placement:
         case "markers", "adaptive":
-            long_allowed = settings.max_ttl == "1h" and "long_ttl" not in paused
-            return place_adaptive(reuse, cuts, sites, settings.stable_history, long_allowed)
+            long_allowed = settings.max_ttl == "1h" and "long_ttl" not in policy.paused
+            return place_adaptive(recall, outlook.cuts, sites, settings.stable_history, long_allowed)
         case "markers", "fixed":
-            return sites.grant(fixed_wishes(chain, settings.stable_history), len(chain.blocks)), -1
+            return Placement(sites.grant(fixed_wishes(chain, settings.stable_history), len(chain.blocks)))
         case "breakpoints", "adaptive":
-            return place_breakpoints(reuse, cuts, sites), -1
-    return {}, -1
+            return place_breakpoints(recall, outlook.cuts, sites)
+    return Placement()
+
+
+def _cache_key(request: Request, chain: Chain, policy: Policy) -> str | None:
+    call, setting = chain.prompt.call, policy.settings.cache_key
+    if setting == "off" or "cache_key" in policy.paused:
+        return None
+    if not chain.api.takes_cache_key(call.model, call.provider, setting == "always"):
+        return None
+    return cache_key.cache_key(chain.prompt, chain.tools, request.session)

@@ -1,88 +1,137 @@
 """Record what a request leaves in the provider's cache: first as assumed, then as its usage corrects that."""
 
+from collections.abc import Sequence
+
+from .._memory.table import Table
+from .._model.decision import Decision
+from .._model.plan import Plan, Return, Written
 from .._model.prompt import LONG_TTL
-from .._model.records import Link, Visit
+from .._model.recall import Recall
+from .._model.records import Link
 from .._model.usage import Usage
-from .recall import Reuse
 
 _NEW_BLOCKS = 4  # remembered at each end of what is new
 _POPULAR = 8  # uses after which a prefix counts as busy, whoever sends it
 _FOREVER = 2**31
-_NEVER_SEEN = Link(0.0, uses=0)
+_NEVER_SENT = Link(0.0, uses=0)
 
 
-def record(
-    reuse: Reuse, markers: dict[int, int], chooser: str, visits: dict[int, Visit], busy: bool
-) -> list[tuple[int, Link]]:
-    """Record this request, and return the earlier uses that it followed. `markers` are lifetimes by position."""
-    chain, now, links, table = reuse.chain, reuse.now, reuse.links, reuse.table
-    read = reuse.live
-    if read >= 0 and not reuse.reaches(read, markers):
-        held = (at for at, link in links.items() if at < read and link.lifetime)
-        read = max((at for at in held if reuse.reaches(at, markers)), default=-1)
+def links_to_write(recall: Recall, plan: Plan) -> list[bytes]:
+    """The entries that the provider lacks, and will have once it answers."""
+    chain = recall.chain
+    positions = recall.sought if chain.rules.style == "automatic" else plan.lifetimes
+    return [chain.link(at) for at in positions if at >= recall.live_blocks]
+
+
+def record(decision: Decision, table: Table[Link], busy: bool) -> Written:
+    recall, plan = decision.recall, decision.plan
+    chain, now, links, markers = recall.chain, recall.now, recall.links, plan.lifetimes
+    visits = {cut.position: cut.visit for cut in decision.outlook.cuts}
+    read_blocks = _read_blocks(recall, markers)
     # An entry lasts no longer than the history that it was built on.
-    longest = links[read].lifetime if read >= chain.head else _FOREVER
+    longest = links[read_blocks - 1].lifetime if read_blocks > chain.head else _FOREVER
     unmarked = chain.rules.lifetime if chain.rules.style == "automatic" else 0
-    new = range(max(reuse.seen + 1, chain.head), len(chain.blocks))
-    remembered = new[-reuse.open_ends :] if reuse.continues else (*new[:_NEW_BLOCKS], *new[-_NEW_BLOCKS:])
 
-    followed = []
-    if reuse.routine and read == reuse.seen and not links[read].visit:  # only what is new will be looked for
-        table.demote(reuse.sought[read])
-        positions = {*remembered, *filter(new.__contains__, markers)}
-    else:
-        positions = {*chain.head_ends, *links, *remembered, *markers, *visits}
-    for at in positions:
-        key = reuse.sought.get(at) or chain.link(at)
-        old = table.get(key) or _NEVER_SEEN  # read again: a parallel request may have come in since
-        lifetime, cached = old.lifetime, old.cached_at
-        if now - cached > lifetime:
+    written = Written({}, [])
+    for at in {*chain.head_ends, *links, *_new_positions(recall), *markers, *visits}:
+        key = recall.sought.get(at) or chain.link(at)
+        old = table.get(key) or _NEVER_SENT  # read again: a parallel request may have come in since
+        lifetime, cached_at = old.lifetime, old.cached_at
+        if now - cached_at > lifetime:
             lifetime = 0
-        if lifetime and at <= read:
-            cached = now
+        if lifetime and at < read_blocks:
+            cached_at = now
         elif ttl := markers.get(at, unmarked):
-            lifetime, cached = min(ttl, longest), now
-        link = Link(now, old.uses + 1, lifetime, cached, "", old.tokens, old.exact, visits.get(at), at == chain.tail)
-        link.forked = now if reuse.forks and at < chain.head else old.forked
-        if not lifetime:
-            link.unmarked_by = chooser
-        reuse.written[at] = link
-        table.put(key, link, old.uses >= _POPULAR or (busy and not chain.head <= at <= reuse.seen))
+            lifetime, cached_at = min(ttl, longest), now
+        link = written.links[at] = Link(
+            sent_at=now,
+            uses=old.uses + 1,
+            lifetime=lifetime,
+            cached_at=cached_at,
+            unmarked_by="" if lifetime else plan.chooser,
+            tokens=old.tokens,
+            exact=old.exact,
+            visit=visits.get(at),
+            whole=at == chain.tail,
+            forked=now if recall.forks and at < chain.head else old.forked,
+        )
+        superseded = chain.head <= at < recall.sent_blocks
+        table.put(key, link, old.uses >= _POPULAR or (busy and not superseded))
         if old.visit and at in links:
-            followed.append((at, old))
-    return followed
+            written.returns.append(Return(at, old, old.visit))
+    return written
 
 
-def correct(reuse: Reuse, usage: Usage, markers: dict[int, int], missed: bool) -> None:
-    """Let the provider's counts overrule what `record` assumed."""
-    rules, written = reuse.chain.rules, reuse.written
-    if usage.input is None or usage.several_passes or not written:
+def _read_blocks(recall: Recall, markers: dict[int, int]) -> int:
+    """How many leading blocks a request with these markers should read."""
+    live = recall.live_blocks
+    if not live or recall.reaches(live - 1, markers):
+        return live
+    entries = (at for at, link in recall.links.items() if at < live and link.lifetime)
+    return max((at + 1 for at in entries if recall.reaches(at, markers)), default=0)
+
+
+def _new_positions(recall: Recall) -> Sequence[int]:
+    """Of the history that was not sent before, where a later request is likely to part from this one."""
+    new = range(max(recall.sent_blocks, recall.chain.head), len(recall.chain.blocks))
+    if recall.continues:
+        return new[-recall.open_ends :]
+    return [*new[:_NEW_BLOCKS], *new[-_NEW_BLOCKS:]]
+
+
+def correct(decision: Decision, written: Written, usage: Usage, missed: bool) -> None:
+    """Let the provider's counts overrule what `record` assumed. `missed`: it had lost an entry."""
+    recall, markers = decision.recall, decision.plan.lifetimes
+    if usage.input is None or usage.several_passes or not written.links:
         return
-    read, last, marks = usage.read or 0, len(reuse.chain.blocks) - 1, rules.style != "automatic"
+    rules, last, read = recall.chain.rules, len(recall.chain.blocks) - 1, usage.read or 0
+    takes_markers = rules.style != "automatic"
     counted = {last: usage.input}
-    if usage.write and marks:
+    if usage.write and takes_markers:
         if not markers:  # the gateway behind us marks requests itself
-            written[last].lifetime = LONG_TTL if usage.long_write else rules.lifetime
-            written[last].cached_at = reuse.now
-        elif max(markers) > reuse.live or missed:
+            written.links[last].lifetime = LONG_TTL if usage.long_write else rules.lifetime
+            written.links[last].cached_at = recall.now
+        elif max(markers) >= recall.live_blocks or missed:
             counted[max(markers)] = read + usage.write
-    # Had a marker past the minimum arrived, the provider would have read or written.
-    dropped = usage.write == usage.read == 0 and rules.style == "markers" and bool(markers)
-    dropped = dropped and reuse.tokens(max(markers), usage)[0] >= 1.5 * rules.minimum
-    # With turns that we never saw, the read may have gone past our entry, and so not measure it.
-    if read and marks and reuse.live >= 0 and not missed:
-        guess, exact = reuse.tokens(reuse.live, usage)
-        if not exact and read >= guess / 2 and (read <= guess or not reuse.turns_since):
-            counted.setdefault(reuse.live, read)
+    if takes_markers and not missed and _read_measures_entry(recall, usage):
+        counted.setdefault(recall.live_blocks - 1, read)
 
-    for at, link in written.items():
+    dropped = _markers_were_dropped(recall, markers, usage)
+    for at, link in written.links.items():
         if at in counted:
             link.tokens, link.exact = counted[at], True
         elif not link.tokens:
-            link.tokens = reuse.tokens(at, usage)[0]
+            link.tokens = recall.tokens_through(at, usage)
         if dropped:
             link.lifetime, link.unmarked_by = 0, "gateway"
-        elif missed and marks and link.tokens > read:
+        elif missed and takes_markers and link.tokens > read:
             link.lifetime = markers.get(at, 0)
-        if link.tokens < rules.minimum and (link.exact or link.tokens < rules.minimum / 2):
+        if link.tokens < (rules.minimum if link.exact else rules.minimum / 2):
             link.lifetime = 0
+
+
+def _read_measures_entry(recall: Recall, usage: Usage) -> bool:
+    """With turns that we never saw, the read may have gone past our entry, and so not measure it."""
+    if not usage.read or not recall.live_blocks or recall.counted_before(recall.live_blocks):
+        return False
+    guess = recall.tokens_before(recall.live_blocks, usage)
+    return usage.read >= guess / 2 and (usage.read <= guess or not recall.turns_since)
+
+
+def _markers_were_dropped(recall: Recall, markers: dict[int, int], usage: Usage) -> bool:
+    """Had a marker past the minimum arrived, the provider would have read or written."""
+    rules = recall.chain.rules
+    if usage.write != 0 or usage.read != 0 or rules.style != "markers" or not markers:
+        return False
+    return recall.tokens_through(max(markers), usage) >= 1.5 * rules.minimum
+
+
+def long_write(decision: Decision, usage: Usage) -> int:
+    """How much of the write had the longer lifetime, for a provider that does not say."""
+    lifetimes, write = decision.plan.lifetimes, usage.write or 0
+    long_end = max((at for at, lifetime in lifetimes.items() if lifetime >= LONG_TTL), default=None)
+    if long_end is None:
+        return 0
+    if long_end == max(lifetimes):
+        return write
+    return min(write, max(0, decision.recall.tokens_through(long_end, usage) - (usage.read or 0)))

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from .._wire.response.tap import GZIP_OR_ZLIB
 
+SUSPECT_STATUSES = (400, 422)
 MAX_HELD_BYTES = 64 * 1024
 
 # The most particular first: a complaint about a lifetime names `cache_control` too.
@@ -23,8 +24,8 @@ _ESCAPE = re.compile(rb"\\(?:u[0-9a-fA-F]{4}|.)")
 class HeldAnswer:
     """The start of an answer that is kept from the client until we know whether to call again."""
 
-    def __init__(self, status: int, compressed: bool) -> None:
-        self._status, self._compressed = status, compressed
+    def __init__(self, status: int, encoding: str) -> None:
+        self.status, self._compressed = status, bool(encoding)
         self._body = bytearray()
 
     def add(self, chunk: bytes) -> bool:
@@ -42,9 +43,9 @@ class HeldAnswer:
         named = [edit for edit, name in _FIELDS.items() if edit in edits and re.search(rb"\b%b\b" % name, text)]
         # A typed model's complaint may echo its input, markers and all, or name only the string that it wanted.
         wanted_a_string = "respelled" in edits and _WANTED_A_STRING.search(text)
-        if wanted_a_string and (named or self._status == 422 or _RESPELLED_FIELDS.search(text)):
+        if wanted_a_string and (named or self.status == 422 or _RESPELLED_FIELDS.search(text)):
             return ("respelled",)
-        if self._status != 422 and not named:
+        if self.status != 422 and not named:
             return ()
         # To pause the sorting would change every live prefix, so it is blamed last.
         return tuple(named[:1] or [edit for edit in edits if not edit.endswith("_order")]) or edits

@@ -4,10 +4,10 @@ from typing import Any
 
 from opentelemetry.trace import Span
 
+from .._model.decision import Decision
+from .._model.plan import Wish
+from .._model.report import Report
 from .._model.result import Drift
-from .._stages.analysis import Analysis
-from .._stages.placement.marker import Wish
-from .report import Report
 
 Attributes = dict[str, Any]
 
@@ -18,18 +18,17 @@ _LIFETIMES = {300: "5m", 1800: "30m", 3600: "1h", 43200: "12h"}
 
 def opening_attributes(report: Report) -> Attributes:
     """Given at the start, where a sampler sees them."""
-    attributes: Attributes = {"gen_ai.operation.name": "chat", "headroom.api": report.route.api.name}
-    if analysis := report.analysis:
-        call = analysis.prompt.call
+    attributes: Attributes = {"gen_ai.operation.name": "chat", "headroom.api": report.api}
+    if report.decision:
+        request = report.decision.request
+        call = request.prompt.call
         attributes["gen_ai.provider.name"] = call.provider
         attributes["gen_ai.request.model"] = call.requested_model[:MAX_VALUE_LENGTH]
-        attributes["gen_ai.request.stream"] = bool(call.fields.get("stream")) or report.route.path.endswith(
-            _STREAM_PATHS
-        )
-        if analysis.conversation:
-            attributes["gen_ai.conversation.id"] = analysis.conversation[:MAX_VALUE_LENGTH]
-    elif report.route.provider:
-        attributes["gen_ai.provider.name"] = report.route.provider
+        attributes["gen_ai.request.stream"] = bool(call.fields.get("stream")) or report.path.endswith(_STREAM_PATHS)
+        if request.conversation:
+            attributes["gen_ai.conversation.id"] = request.conversation[:MAX_VALUE_LENGTH]
+    elif report.provider:
+        attributes["gen_ai.provider.name"] = report.provider
     return attributes
 
 
@@ -37,24 +36,27 @@ def closing_attributes(report: Report) -> Attributes:
     result = report.result
     attributes: Attributes = {
         "http.response.status_code": report.status,
-        "headroom.auth.mode": report.auth and report.auth.mode,
+        "headroom.auth.mode": report.auth_mode,
         "headroom.edits": result.edits or None,
         "headroom.skip.reason": result.skip_reason,
         "headroom.affinity_key": result.affinity_key,
         "headroom.overhead": report.own_time,
         "headroom.retry.refused_edits": report.refused or None,
         "headroom.retry.pause_scope": report.pause_scope,
-        "headroom.error.stages": [stage for stage, _ in report.faults] or None,
-        "headroom.error.types": [kind for _, kind in report.faults] or None,
+        "headroom.error.stages": [fault.stage for fault in report.faults] or None,
+        "headroom.error.types": [fault.kind for fault in report.faults] or None,
         "headroom.cache.outcome": result.outcome,
         "headroom.cache.miss_cause": result.miss_cause,
         "headroom.cache.tokens_lost": result.tokens_lost,
-        "headroom.cache.advice": result.advice,
         "headroom.cost.usd": result.cost,
         "headroom.cost.saving_usd": result.saving,
         "headroom.cost.lost_usd": result.cost_lost,
     }
     if diagnosis := report.diagnosis:
+        attributes["headroom.cache.advice"] = diagnosis.advice
+        attributes["headroom.cache.path"] = diagnosis.path
+        attributes["headroom.cache.line"] = diagnosis.line
+        attributes["headroom.cache.remedy"] = diagnosis.remedy
         attributes["headroom.cache.not_marked_by"] = diagnosis.unmarked_by
         attributes["headroom.cache.idle_seconds"] = diagnosis.idle
     if usage := report.usage:
@@ -76,8 +78,8 @@ def closing_attributes(report: Report) -> Attributes:
             "headroom.cache.hit_rate": rate,
             "headroom.cache.provider_diagnostic": usage.diagnostic,
         }
-    if report.analysis:
-        attributes |= _prompt_attributes(report.analysis)
+    if report.decision:
+        attributes |= _prompt_attributes(report.decision)
     if result.drift:
         attributes |= _drift_attributes(result.drift)
     return _known(attributes)
@@ -96,34 +98,34 @@ def add_events(span: Span, report: Report) -> None:
         span.add_event("volatile_content", attributes, report.started)
 
 
-def _prompt_attributes(analysis: Analysis) -> Attributes:
-    plan, tools, path = analysis.plan, analysis.prompt.tools, analysis.chain.path
+def _prompt_attributes(decision: Decision) -> Attributes:
+    plan, recall = decision.plan, decision.recall
+    tools, path = recall.chain.prompt.tools, recall.chain.path
     marked = sorted(plan.markers)
-    lifetimes = [_LIFETIMES[plan.write_points[at]] for at in marked]
-    declined = []
-    if plan.chooser == "middleware" and analysis.chain.rules.style == "markers":
-        declined = [
-            f"{path(cut.position)}: {cut.habit.short:.0%} likely to come back within 5m"
-            for cut in analysis.cuts
-            if cut.habit and cut.position > max(marked, default=-1)
-        ]
+    lifetimes = [_LIFETIMES[plan.lifetimes[at]] for at in marked]
+    reasons = [_reason(plan.markers[at], lifetime) for at, lifetime in zip(marked, lifetimes, strict=True)]
+    declined = [
+        f"{path(cut.position)}: {cut.habit.short:.0%} likely to come back within 5m"
+        for cut in plan.declined
+        if cut.habit
+    ]
     return {
-        "headroom.prefix.status": analysis.watch.status,
-        "headroom.holdout.arm": analysis.arm,
+        "headroom.app": recall.application,
+        "headroom.prefix.status": recall.continuity.status,
+        "headroom.holdout.arm": decision.request.arm,
         "headroom.tools.skip_reason": tools and tools.left_alone,
-        "headroom.retry.paused_edits": sorted(analysis.paused) or None,
-        "headroom.volatile.count": len(analysis.findings),
+        "headroom.retry.paused_edits": sorted(decision.policy.paused) or None,
+        "headroom.volatile.count": len(decision.findings),
         "headroom.markers.chosen_by": plan.chooser,
         "headroom.markers.paths": list(map(path, marked)) or None,
         "headroom.markers.ttls": lifetimes or None,
-        "headroom.markers.reasons": list(map(_reason, map(plan.markers.__getitem__, marked), lifetimes)) or None,
+        "headroom.markers.reasons": reasons or None,
         "headroom.markers.declined": declined or None,
     }
 
 
 def _reason(wish: Wish, lifetime: str) -> str:
-    _, reason, chance = wish
-    return reason if chance is None else f"{chance:.0%} {reason} within {lifetime}"
+    return wish.reason if wish.chance is None else f"{wish.chance:.0%} {wish.reason} within {lifetime}"
 
 
 def _drift_attributes(drift: Drift) -> Attributes:

@@ -1,14 +1,15 @@
 """Metrics. Every label takes its values from a small set."""
 
+from collections.abc import Callable
+
 from opentelemetry import metrics
 from opentelemetry.metrics import MeterProvider
 
-from .._stages.price import Prices
+from .._model.report import Report
 from .._version import VERSION
 from . import SCOPE
 from .attributes import MAX_VALUE_LENGTH, Attributes
 from .providers import ProviderWatch
-from .report import Report
 
 MAX_MODEL_LABELS = 40  # with a price, and as many again without, so that invented names cannot crowd out real ones
 _OTHER = "other"
@@ -16,8 +17,8 @@ _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.
 
 
 class Instruments:
-    def __init__(self, provider: MeterProvider | None, prices: Prices) -> None:
-        self._prices = prices
+    def __init__(self, provider: MeterProvider | None, rates: Callable[[str, str, int, float], object]) -> None:
+        self._rates = rates
         self.wanted = ProviderWatch(provider, metrics.get_meter_provider).found
         meter = metrics.get_meter(SCOPE, VERSION, provider)
         counter = meter.create_counter
@@ -45,7 +46,7 @@ class Instruments:
         result, labels = report.result, self._labels(report)
         cause = {"headroom.cache.miss_cause": result.miss_cause} if result.miss_cause else {}
         self._requests.add(1, {**labels, "headroom.cache.outcome": result.outcome, **cause})
-        self._duration.record(report.own_time, {"headroom.api": report.route.api.name})
+        self._duration.record(report.own_time, {"headroom.api": report.api})
         for edit in result.edits:
             self._edits.add(1, {**labels, "headroom.edit": edit})
         for edit in report.refused:
@@ -76,20 +77,20 @@ class Instruments:
             self._saving.add(result.saving, labels)
 
     def _labels(self, report: Report) -> Attributes:
-        analysis = report.analysis
-        if analysis is None:
-            return {"gen_ai.provider.name": report.route.provider or _OTHER, "gen_ai.request.model": _OTHER}
-        call = analysis.prompt.call
+        if report.decision is None:
+            return {"gen_ai.provider.name": report.provider or _OTHER, "gen_ai.request.model": _OTHER}
+        request = report.decision.request
+        call = request.prompt.call
         model = call.requested_model[:MAX_VALUE_LENGTH]
         unpriced, priced = self._models
         if model not in priced and model not in unpriced:
-            listed = report.result.cost and self._prices.rates(call.provider, call.model.name, 0, analysis.now)
+            listed = report.result.cost and self._rates(call.provider, call.model.name, 0, request.now)
             admitted = priced if listed else unpriced
             if report.accepted and len(admitted) < MAX_MODEL_LABELS:
                 admitted.add(model)
             else:
                 model = _OTHER
         labels = {"gen_ai.provider.name": call.provider, "gen_ai.request.model": model}
-        if analysis.arm:
-            labels["headroom.holdout.arm"] = analysis.arm
+        if request.arm:
+            labels["headroom.holdout.arm"] = request.arm
         return labels

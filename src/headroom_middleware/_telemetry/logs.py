@@ -6,10 +6,10 @@ from threading import Lock
 
 from .._memory.pauses import PAUSE
 from .._memory.quota import Quota
-from .._model.result import Finding
+from .._model.decision import Decision
+from .._model.report import Report
 from . import SCOPE
 from .attributes import MAX_VALUE_LENGTH
-from .report import Report
 
 _logger = logging.getLogger(SCOPE)
 
@@ -41,17 +41,16 @@ class Log:
             message = "%s in the %s stage; requests go on. Repeats are only counted, in headroom.errors.\n%s"
             _logger.warning(message.rstrip(), type(error).__name__, stage, frames)
 
-    def admitted(self, report: Report, unwarned: list[Finding]) -> None:
-        analysis = report.analysis
-        assert analysis is not None
-        model = analysis.prompt.call.requested_model[:MAX_VALUE_LENGTH]
-        for found in unwarned:
-            if not self._has_room("volatile", analysis.now, _VOLATILE_LINES):
+    def accepted(self, report: Report, decision: Decision) -> None:
+        request = decision.request
+        model = request.prompt.call.requested_model[:MAX_VALUE_LENGTH]
+        for found in report.unwarned:
+            if not self._has_room("volatile", request.now, _VOLATILE_LINES):
                 break
             message = "Volatile content for model %r: %s at %s, byte %d. %s"
             _logger.warning(message, model, found.kind, found.path, found.byte_offset, found.recommendation)
         drift = report.result.drift
-        if drift and self._has_room((model, drift.cause, drift.absorbed), analysis.now, _DRIFT_LINES):
+        if drift and self._has_room((model, drift.cause, drift.absorbed), request.now, _DRIFT_LINES):
             _logger.log(
                 logging.INFO if drift.absorbed else logging.WARNING,
                 "Prefix drift for model %r: %s in %s at %s, %s to %s after %.0f s%s",
@@ -63,7 +62,7 @@ class Log:
                 "The gateway refused our edit (%s) for model %r and took the original. Paused for this %s for %d s."
             )
             _logger.warning(message, ", ".join(report.refused), model, report.pause_scope, PAUSE)
-        if report.auth and report.auth.by_jwt and analysis.hands_off == "oauth" and self._first_time("jwt"):
+        if request.auth.by_jwt and request.hands_off == "oauth" and self._first_time("jwt"):
             _logger.warning(
                 "Requests with a bearer JWT are taken for OAuth logins, and so are observed but not rewritten. "
                 'If these tokens are your own gateway\'s, set auth_mode="payg".'

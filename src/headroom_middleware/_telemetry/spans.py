@@ -9,11 +9,11 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.trace import SpanKind, StatusCode, TracerProvider
 
 from .._model.caller import Headers
+from .._model.report import Report
 from .._version import VERSION
 from . import SCOPE
 from .attributes import add_events, closing_attributes, opening_attributes
 from .providers import ProviderWatch
-from .report import Report
 
 
 class RequestSpan:

@@ -3,12 +3,14 @@
 from itertools import chain as concatenate
 from itertools import pairwise
 
+from msgspec import Struct
+
 from ..._model.models import WRITE_PRICES
+from ..._model.plan import Cut, Wish
 from ..._model.prompt import LONG_TTL, SHORT_TTL
-from ..recall import Reuse
-from .cuts import Cut
+from ..._model.recall import Recall
 from .fixed import fixed_wishes
-from .marker import Sites, Wish
+from .sites import Sites
 
 _WORTH_A_SLOT = 0.1  # how much likelier a prefix must be to come back than the longer one after it
 _WORTH_A_TRY = 0.25  # a write pays from about this chance of a read
@@ -20,78 +22,89 @@ _FORK = "likelier to come back than what follows"
 _READS = "reads the entry already there"
 
 
-def place_adaptive(
-    reuse: Reuse, cuts: list[Cut], sites: Sites, stable_history: int, long_allowed: bool
-) -> tuple[dict[int, Wish], int]:
-    """Return the markers, and the last position that is kept for an hour."""
-    chain, live = reuse.chain, reuse.live
-    if live >= chain.head and reuse.links[live].lifetime < LONG_TTL:
+class Placement(Struct, gc=False):
+    markers: dict[int, Wish] = {}
+    long_blocks: int = 0  # how many leading blocks are kept for an hour
+
+
+class _Option(Struct, gc=False):
+    """Where the hour's writing ends, where the five minutes' that follows it does, and what that saves."""
+
+    gain: float
+    long: Wish | None = None
+    short: Wish | None = None
+
+
+def place_adaptive(recall: Recall, cuts: list[Cut], sites: Sites, stable_history: int, long_allowed: bool) -> Placement:
+    chain, live = recall.chain, recall.live_blocks
+    if live > chain.head and recall.links[live - 1].lifetime < LONG_TTL:
         long_allowed = False  # an hour's entry would lapse with the history under it
     if cuts and (habit := cuts[-1].habit) and habit.kept < _WORTH_A_TRY:
-        return {}, -1  # the provider keeps losing entries, so even a marker meant to read one would write it anew
-    long, short = _cheapest_writes(reuse, cuts, long_allowed)
+        return Placement()  # the provider keeps losing entries, so even a marker meant to read one would write it anew
+    best = _cheapest_writes(recall, cuts, long_allowed)
 
     # The end of each lifetime's run needs a marker, and so does the entry that is there to be read.
-    wishes = [wish for wish in (long, short) if wish]
-    cached_end = wishes[-1][0] if wishes else live
-    wishes.append((live, _READS, None))
+    wishes = [wish for wish in (best.long, best.short) if wish]
+    cached_blocks = wishes[-1].position + 1 if wishes else live
+    if live:
+        wishes.append(Wish(live - 1, _READS))
     # Any further marker inside what is cached is free, and leaves an entry for a request that branches there.
     wishes += _forks(cuts, _WORTH_A_SLOT)
-    if not reuse.continues:
-        wishes.append((reuse.seen, "sent before", None))
+    if recall.sent_blocks and not recall.continues:
+        wishes.append(Wish(recall.sent_blocks - 1, "sent before"))
     wishes += fixed_wishes(chain, stable_history)
-    spares = ((cut.position, "spare", None) for cut in reversed(cuts))
+    spares = (Wish(cut.position, "spare") for cut in reversed(cuts))
 
-    long_end = long[0] if long else -1
-    if long_allowed and not long:
-        long_end = max((at for at, link in reuse.links.items() if at <= live and link.lifetime == LONG_TTL), default=-1)
-    return sites.grant(concatenate(wishes, spares), cached_end), long_end
+    long_blocks = 0
+    if best.long:
+        long_blocks = best.long.position + 1
+    elif long_allowed:
+        kept_long = [at + 1 for at, link in recall.links.items() if at < live and link.lifetime == LONG_TTL]
+        long_blocks = max(kept_long, default=0)
+    return Placement(sites.grant(concatenate(wishes, spares), cached_blocks), long_blocks)
 
 
-def _cheapest_writes(reuse: Reuse, cuts: list[Cut], long_allowed: bool) -> tuple[Wish | None, Wish | None]:
-    """Where the hour's writing ends, and where the five minutes' that follows it does.
+def _cheapest_writes(recall: Recall, cuts: list[Cut], long_allowed: bool) -> _Option:
+    """Over many uses, the share that follows another in time is read, and the rest are written.
 
-    Over many uses, the share that follows another in time is read, and the rest are written. A plan's gain is what
-    that saves against leaving its part uncached.
+    An option's gain is what that saves against leaving its part uncached.
     """
-    read_price, covered = reuse.chain.rules.read_price, reuse.chain.size_through(reuse.live)
+    read_price, covered = recall.chain.rules.read_price, recall.chain.size_before(recall.live_blocks)
     all_long = 0.0
-    best: tuple[float, Wish | None, Wish | None] = 0.0, None, None
-    so_far = best  # the best of the plans that write everything up to the cut at hand
+    best = so_far = _Option(0.0)  # `so_far` is the best of those that write everything up to the cut at hand
     for cut in cuts:
         if habit := cut.habit:
             size, covered = cut.size - covered, cut.size
             gain = size * (1 - _SHORT_WRITE + habit.short * (_SHORT_WRITE - read_price))
-            so_far = so_far[0] + gain, so_far[1], (cut.position, _LIKELY, habit.short)
+            so_far = _Option(so_far.gain + gain, long=so_far.long, short=Wish(cut.position, _LIKELY, habit.short))
             if long_allowed:
                 all_long += size * (1 - _LONG_WRITE + habit.long * (_LONG_WRITE - read_price))
-                if all_long > so_far[0]:
-                    so_far = all_long, (cut.position, _LIKELY, habit.long), None
-            if so_far[0] > best[0]:
+                if all_long > so_far.gain:
+                    so_far = _Option(all_long, long=Wish(cut.position, _LIKELY, habit.long))
+            if so_far.gain > best.gain:
                 best = so_far
-    return best[1:]
+    return best
 
 
 def _forks(cuts: list[Cut], margin: float) -> list[Wish]:
     """The cuts after which requests tend to part ways, the clearest first."""
-    drops = [
-        (drop, cut.position)
-        for cut, following in pairwise(cuts)
-        if cut.habit and following.habit and (drop := cut.habit.long - following.habit.long) > margin
-    ]
-    return [(position, _FORK, None) for _, position in sorted(drops, reverse=True)] if drops else []
+    drops = {}
+    for cut, following in pairwise(cuts):
+        if cut.habit and following.habit and cut.habit.long - following.habit.long > margin:
+            drops[cut.position] = cut.habit.long - following.habit.long
+    return [Wish(position, _FORK) for position in sorted(drops, key=lambda at: (drops[at], at), reverse=True)]
 
 
-def place_breakpoints(reuse: Reuse, cuts: list[Cut], sites: Sites) -> dict[int, Wish]:
+def place_breakpoints(recall: Recall, cuts: list[Cut], sites: Sites) -> Placement:
     """GPT-5.6 writes the whole prompt anyway, but can resume only where a request ended or a breakpoint stood."""
-    chain, minimum = reuse.chain, reuse.chain.rules.minimum
+    chain, minimum = recall.chain, recall.chain.rules.minimum
     wishes: list[Wish] = []
-    if reuse.live >= 0 and not (reuse.continues and chain.ends_message(reuse.live)):
-        wishes.append((reuse.live, _READS, None))
-    if reuse.seen >= 0:
-        shared = reuse.links[reuse.seen]
-        was_an_end = reuse.continues and shared.lifetime
-        if not was_an_end and (shared.tokens or chain.size_through(reuse.seen)) >= minimum / 2:
-            wishes.append((reuse.seen, "sent before", None))
-    wishes += [wish for wish in _forks(cuts, _WORTH_A_BREAKPOINT) if chain.size_through(wish[0]) >= minimum]
-    return sites.grant(wishes, chain.tail - 1, _MAX_BREAKPOINTS)
+    if recall.live_blocks and not (recall.continues and chain.ends_message(recall.live_blocks - 1)):
+        wishes.append(Wish(recall.live_blocks - 1, _READS))
+    if recall.sent_blocks:
+        shared = recall.links[recall.sent_blocks - 1]
+        was_an_end = recall.continues and shared.lifetime
+        if not was_an_end and (shared.tokens or chain.size_before(recall.sent_blocks)) >= minimum / 2:
+            wishes.append(Wish(recall.sent_blocks - 1, "sent before"))
+    wishes += [wish for wish in _forks(cuts, _WORTH_A_BREAKPOINT) if chain.size_through(wish.position) >= minimum]
+    return Placement(sites.grant(wishes, chain.tail, _MAX_BREAKPOINTS))

@@ -1,18 +1,18 @@
 """The four fixed positions."""
 
 from ..._model.chain import Chain
-from .marker import Wish
+from ..._model.plan import Wish
 
 
 def fixed_wishes(chain: Chain, stable_history: int) -> list[Wish]:
     """The most useful first."""
-    wishes: list[Wish] = [(chain.tail, "end of the latest user message", None)]
+    wishes = [Wish(chain.tail, "end of the latest user message")]
     if chain.head > chain.system_start:
-        wishes.append((chain.head - 1, "end of the system prompt", None))
+        wishes.append(Wish(chain.head - 1, "end of the system prompt"))
     if chain.system_start:
-        wishes.append((0, "end of the tools", None))
+        wishes.append(Wish(0, "end of the tools"))
     history = chain.prompt.history
     stable = len(history.messages) - 1 - stable_history
     if stable >= history.leading:
-        wishes.append((chain.head + history.messages[stable].blocks_end - 1, "end of the stable history", None))
+        wishes.append(Wish(chain.head + history.messages[stable].blocks_end - 1, "end of the stable history"))
     return wishes

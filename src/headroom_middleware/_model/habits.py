@@ -6,11 +6,11 @@ three speeds, and each faster view starts from the slower one's answer: a new ha
 keeps what it has learned.
 """
 
-from math import exp
+from math import exp, inf
 
 from msgspec import Struct
 
-from ..._model.records import TALLY_SCALES, Tally
+from .records import TALLY_SCALES, Tally
 
 # The places in a tally. Uses that did not come back soon have three scales to age them by, and the three views.
 _FRESH, _YOUNG, _WAITING = 0, 1, 2
@@ -43,6 +43,15 @@ class Counts(Struct, gc=False):
         age = self.undone and self.undone_age / self.undone
         not_soon = [self.used - self.undone * exp(-age / scale) for scale in TALLY_SCALES[:_SOON]]
         return Tally(at, [*not_soon, *[self.soon] * len(_VIEWS), *[self.late] * len(_VIEWS), self.kept, self.lost])
+
+
+class Evidence(Struct, gc=False):
+    """What one process has on one kind of prefix, in one line of families."""
+
+    counts: Counts
+    habit: Habit | None = None
+    estimated_at: float = -inf
+    settled_at: float = -inf
 
 
 def estimate(tallies: list[Tally], now: float, weight: int) -> Habit:

@@ -1,0 +1,21 @@
+"""All that one middleware remembers between requests."""
+
+from threading import Lock
+
+from .in_flight import InFlight
+from .ledger import Ledger
+from .pauses import Pauses
+from .steadiness import Steadiness
+from .tables import Tables
+
+
+class Memory:
+    """`lock` is held for whatever takes more than one step."""
+
+    def __init__(self) -> None:
+        self.lock = Lock()
+        self.tables = Tables()
+        self.ledger = Ledger(self.tables.habits)
+        self.pauses = Pauses(self.tables.refusals)
+        self.steadiness = Steadiness()
+        self.in_flight = InFlight()

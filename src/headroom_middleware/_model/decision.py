@@ -1,0 +1,18 @@
+"""All that was known and chosen when a request went to the gateway."""
+
+from msgspec import Struct
+
+from .plan import Outlook, Plan
+from .recall import Recall
+from .request import Policy, Request
+from .result import Finding
+
+
+class Decision(Struct, frozen=True):
+    request: Request
+    policy: Policy
+    recall: Recall
+    outlook: Outlook
+    plan: Plan
+    findings: tuple[Finding, ...]
+    pending_blocks: int  # how many leading blocks an unanswered request was writing

@@ -1,0 +1,35 @@
+"""What an exchange has to say, for spans, metrics and logs to draw on. Only the exchange and its path write it."""
+
+from msgspec import Struct
+
+from .decision import Decision
+from .diagnosis import Diagnosis
+from .result import Finding, Result
+from .usage import Usage
+
+
+class Fault(Struct, frozen=True):
+    """An error of our own."""
+
+    stage: str
+    kind: str  # the exception's class
+
+
+class Report(Struct):
+    api: str
+    path: str
+    provider: str | None  # as the route names it
+    result: Result
+    started: int  # nanoseconds
+    stage: str = "read"  # under which a fault on the path would now be counted
+    auth_mode: str | None = None
+    decision: Decision | None = None  # None if the body was not read, or we failed on it
+    status: int | None = None
+    accepted: bool = False  # a 2xx has started
+    usage: Usage | None = None
+    diagnosis: Diagnosis | None = None
+    refused: tuple[str, ...] = ()
+    pause_scope: str | None = None
+    unwarned: list[Finding] = []  # the findings in a place that has had no warning yet
+    faults: list[Fault] = []
+    own_time: float = 0.0

@@ -1,0 +1,32 @@
+"""A request that has been read and admitted, and what may be done to it."""
+
+from msgspec import Struct
+
+from .api import Api
+from .caller import Auth, Caller, Headers
+from .prompt import Prompt
+from .settings import Settings
+
+
+class Request(Struct, frozen=True):
+    now: float
+    headers: Headers
+    caller: Caller
+    auth: Auth
+    api: Api  # the dialect that the body is in
+    prompt: Prompt
+    route: bytes  # a digest of the path and the model
+    session: str | None  # the client's name for its conversation
+    conversation: str | None  # that, or else the provider's name for one that it holds
+    thread: bytes | None  # a digest of that name and the sub-agent's
+    affinity_key: str
+    arm: str | None  # under a holdout
+    hands_off: str | None  # the reason, if there is one, to only observe
+
+
+class Policy(Struct, frozen=True):
+    """What may be done to one try of a request."""
+
+    settings: Settings
+    hands_off: str | None
+    paused: set[str]  # the edits that were refused lately

@@ -1,0 +1,28 @@
+"""What an exchange tells its shell to do next."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+
+class Fetch(Struct, frozen=True):
+    """Read these keys from the shared store, and resume with the records."""
+
+    keys: list[bytes]
+
+
+class Forward(Struct, frozen=True):
+    """Call the gateway."""
+
+    body: bytes | None = None  # None for the body as sent
+
+
+Step = Fetch | Forward
+
+
+class Verdict(Enum):
+    """What to do with the gateway's answer."""
+
+    PASS = auto()  # send it on, with whatever of it was held
+    HOLD = auto()  # keep it from the client, and ask again with its next chunk
+    RETRY = auto()  # drop it, and call the gateway once more

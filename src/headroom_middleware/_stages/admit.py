@@ -1,0 +1,57 @@
+"""Turn a body and its headers into a request: whose it is, which conversation's, and whether it may be edited."""
+
+from hashlib import sha256
+
+from .._apis.routes import Match
+from .._model.caller import Auth, Headers
+from .._model.chain import Chain
+from .._model.request import Policy, Request
+from .._model.settings import Settings
+from .._wire.reader import PromptReader
+from .caller import digest, identify, session_id, subagent_id
+from .gate import reason_to_only_observe
+
+
+def admit(body: bytes, headers: Headers, auth: Auth, route: Match, reader: PromptReader, settings: Settings) -> Request:
+    """Raises UnreadableError."""
+    caller = identify(headers, settings)
+    api, prompt = reader.read(body, route, caller)
+    call, history = prompt.call, prompt.history
+
+    session = session_id(headers, call)
+    conversation = session or call.conversation
+    if conversation is None:
+        opening = history.digest(1) if history.blocks else b""
+        identity, thread = sha256(caller.id + opening).digest(), None
+    else:
+        identity, thread = digest(conversation), digest(conversation, subagent_id(headers))[:12]
+
+    hands_off, arm = reason_to_only_observe(headers, auth, call, settings), None
+    if settings.holdout and not hands_off:
+        arm = "treated"
+        if int.from_bytes(identity[-6:]) < settings.holdout * 2**48:
+            hands_off = arm = "holdout"
+    return Request(
+        now=settings.clock(),
+        headers=headers,
+        caller=caller,
+        auth=auth,
+        api=api,
+        prompt=prompt,
+        route=route.key + call.model.digest,
+        session=session,
+        conversation=conversation,
+        thread=thread,
+        affinity_key=identity[:16].hex(),
+        arm=arm,
+        hands_off=hands_off,
+    )
+
+
+def lay_out(request: Request, policy: Policy) -> Chain:
+    """The prompt as it will be forwarded: with its tools sorted, if they may be."""
+    tools, layout = request.prompt.tools, None
+    if tools:
+        may_sort = not policy.hands_off and policy.paused.isdisjoint(tools.edits)
+        layout = tools.stable if may_sort else tools.sent
+    return Chain(request.api, request.prompt, request.caller.account, layout)

@@ -1,0 +1,43 @@
+"""Fill in the `Result` that the gateway can read."""
+
+from .._model.decision import Decision
+from .._model.report import Report
+from .._model.usage import Usage
+from .price import Prices
+from .record import long_write
+
+
+def show_decision(report: Report, decision: Decision) -> None:
+    result, plan, policy = report.result, decision.plan, decision.policy
+    report.decision = decision
+    result.affinity_key, result.edits = decision.request.affinity_key, plan.edits
+    result.findings, result.drift = decision.findings, decision.recall.continuity.drift
+    if plan.edits:
+        return
+    if policy.hands_off or policy.paused:
+        result.skip_reason = policy.hands_off or "paused"
+    else:
+        result.skip_reason = "client_markers" if plan.chooser == "client" else "nothing_to_change"
+
+
+def show_ending(report: Report, usage: Usage, prices: Prices, now: float) -> None:
+    result, decision = report.result, report.decision
+    result.input_tokens, result.output_tokens = usage.input, usage.output
+    result.cache_read_tokens, result.cache_write_tokens = usage.read, usage.write
+    if diagnosis := report.diagnosis:
+        result.outcome, result.miss_cause = diagnosis.outcome, diagnosis.cause
+        result.tokens_lost, result.advice = diagnosis.tokens_lost, diagnosis.client_advice or diagnosis.advice
+        if diagnosis.harmless_drift:
+            result.drift = None
+    if usage.inconsistent:
+        return
+
+    provider, model, long_tokens = report.provider or "", "", usage.long_write
+    if decision:
+        call = decision.request.prompt.call
+        provider, model = call.provider, call.model.name
+        if usage.write and long_tokens is None:
+            long_tokens = long_write(decision, usage)
+    long_tokens = min(long_tokens or 0, usage.write or 0)
+    if bill := prices.bill(provider, model, usage, long_tokens, result.tokens_lost, now):
+        result.cost, result.saving, result.cost_lost = bill.cost, bill.saving, bill.lost

@@ -7,7 +7,7 @@ nox.options.sessions = ["lint", "types", "tests"]
 nox.options.default_venv_backend = "uv|virtualenv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-EVERYTHING = ".[demo,redis]"
+EVERYTHING = ".[auto,check,demo,redis,serve]"
 LITELLM_VERSION = ">=1.108"  # so that a conflict of dependencies fails, and does not pick an ancient one
 PYTEST = ("pytest", "--numprocesses", "auto", "--maxprocesses", "4")
 
@@ -71,6 +71,13 @@ def bench_litellm(session: nox.Session) -> None:
     """Time LiteLLM's marker hook and the middleware in one run."""
     session.install("-e", ".", f"litellm{LITELLM_VERSION}")
     session.run("python", "-m", "tests.benchmarks.litellm_hook", env={"LITELLM_LOCAL_MODEL_COST_MAP": "true"})
+
+
+@nox.session
+def bench_report(session: nox.Session) -> None:
+    """Time `report` on a million spans."""
+    install_for_tests(session)
+    session.run("python", "-m", "tests.benchmarks.report", *session.posargs)
 
 
 @nox.session

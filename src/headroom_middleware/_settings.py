@@ -9,11 +9,23 @@ from typing import Any, TypedDict
 import msgspec
 
 from ._apis.routes import Route
-from ._model.caller import Headers
-from ._model.settings import AuthMode, CacheKey, CacheScope, MaxTtl, Mode, Placement, SchemaOrder, Settings
+from ._model.caller import CREDENTIAL_HEADERS, Headers
+from ._model.settings import (
+    AuthMode,
+    CacheKey,
+    CacheScope,
+    ClientMarkers,
+    Labels,
+    MaxTtl,
+    Mode,
+    Placement,
+    SchemaOrder,
+    Settings,
+)
 from ._telemetry import MeterProvider, TracerProvider
 
 _PREFIX = "HEADROOM_MIDDLEWARE_"
+_FRAMING_HEADERS = ("host", "content-length", "content-type", "content-encoding", "transfer-encoding")
 
 
 class Options(TypedDict, total=False):
@@ -25,6 +37,12 @@ class Options(TypedDict, total=False):
     max_ttl: MaxTtl
     respell_strings: bool
     cache_key: CacheKey
+    split_text: bool | Callable[[Headers], bool | None]
+    hold_cold: float | Callable[[Headers], float | None]
+    client_markers: ClientMarkers | Callable[[Headers], str | None]
+    include_usage: bool
+    affinity_header: str | None
+    labels: Labels | None
     retry_refused: bool
     auth_mode: AuthMode | Callable[[Headers], str | None] | None
     cache_scope: CacheScope | Callable[[Headers], str | None] | None
@@ -56,6 +74,14 @@ def load_settings(options: Mapping[str, Any]) -> Settings:
         elif rule and (text := os.environ.get(variable, "").strip()):
             values[name] = _convert(f"{name} ({variable})", text, rule, from_text=True)
 
+    aliases = options.get("model_aliases")
+    if isinstance(aliases, Mapping) and not isinstance(aliases, dict):  # it may follow a router as that changes
+        values["model_aliases"] = aliases
+    if header := values.get("affinity_header"):
+        values["affinity_header"] = _header_name("affinity_header", header)
+    if isinstance(labels := values.get("labels"), dict):
+        values["labels"] = {name: _header_name("labels", header) for name, header in labels.items()}
+
     routes = values.get("routes") or ()
     if not isinstance(routes, Sequence) or not all(isinstance(route, Route) for route in routes):
         raise ValueError("routes must be a list of Route")
@@ -65,6 +91,13 @@ def load_settings(options: Mapping[str, Any]) -> Settings:
         elif not hasattr(values[name], method):
             raise ValueError(f"{name} must have a {method} method, which {type(values[name]).__name__} lacks")
     return Settings(**{**values, "routes": tuple(routes)})
+
+
+def _header_name(setting: str, header: str) -> str:
+    name = header.lower()
+    if name in CREDENTIAL_HEADERS or (setting == "affinity_header" and name in _FRAMING_HEADERS):
+        raise ValueError(f"{setting} must not name the header {name}")
+    return name
 
 
 def _convert(label: str, value: Any, rule: Mapping[str, Any], *, from_text: bool) -> Any:

@@ -6,6 +6,10 @@ from msgspec import Struct
 
 Headers = Mapping[str, str]  # by lower-case name
 
+CREDENTIAL_HEADERS = frozenset(
+    {"authorization", "proxy-authorization", "cookie", "x-api-key", "api-key", "x-goog-api-key", "x-litellm-api-key"}
+)
+
 
 class Caller(Struct, gc=False):
     id: bytes  # a digest of the credential

@@ -22,6 +22,10 @@ class Request(Struct, frozen=True):
     affinity_key: str
     arm: str | None  # under a holdout
     hands_off: str | None  # the reason, if there is one, to only observe
+    idempotent: bool  # it has an idempotency key, so every try must get the same bytes
+    splits_text: bool  # the three settings that a callable may give, as they are for this request
+    hold_seconds: float
+    completes_markers: bool
 
 
 class Policy(Struct, frozen=True):

@@ -54,3 +54,6 @@ class Result:
     cost: float | None = None
     saving: float | None = None
     cost_lost: float | None = None
+
+    # Set before the gateway is called, which may add to them until the response ends.
+    labels: dict[str, str] = field(default_factory=dict)

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, convert
 
 from .caller import Headers
 
@@ -16,6 +16,13 @@ MaxTtl = Literal["5m", "1h"]
 CacheKey = Literal["auto", "always", "off"]
 AuthMode = Literal["payg", "oauth", "subscription"]
 CacheScope = Literal["gateway", "credential"]
+ClientMarkers = Literal["respect", "complete"]
+Labels = Mapping[str, str] | Callable[[Headers], Mapping[str, str] | None]
+
+_HoldSeconds = Annotated[float, Meta(ge=0, le=600)]
+_HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
+_LabelName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}\Z")]
+MAX_LABELS = 16
 
 
 def _plain(default: Any, kind: Any, expected: str, *, or_callable: bool = False) -> Any:
@@ -38,6 +45,23 @@ class Settings:
     max_ttl: MaxTtl = _choice("1h", MaxTtl)
     respell_strings: bool = _plain(True, bool, "true or false")
     cache_key: CacheKey = _choice("auto", CacheKey)
+    split_text: bool | Callable[[Headers], bool | None] = _plain(
+        False, bool, "true or false, or a callable", or_callable=True
+    )
+    hold_cold: float | Callable[[Headers], float | None] = _plain(
+        0.0, _HoldSeconds, "seconds from 0 to 600, or a callable", or_callable=True
+    )
+    client_markers: ClientMarkers | Callable[[Headers], str | None] = _choice(
+        "respect", ClientMarkers, or_callable=True
+    )
+    include_usage: bool = _plain(False, bool, "true or false")
+    affinity_header: str | None = _plain(None, _HeaderName | None, "the name of a header")
+    labels: Labels | None = _plain(
+        None,
+        Annotated[dict[_LabelName, _HeaderName], Meta(max_length=MAX_LABELS)] | None,
+        f"a mapping of up to {MAX_LABELS} label names (letters, digits, _, . and -) to header names, or a callable",
+        or_callable=True,
+    )
     retry_refused: bool = _plain(True, bool, "true or false")
     auth_mode: AuthMode | Callable[[Headers], str | None] | None = _choice(None, AuthMode, or_callable=True)
     cache_scope: CacheScope | Callable[[Headers], str | None] | None = _choice(None, CacheScope, or_callable=True)
@@ -50,3 +74,15 @@ class Settings:
     tracer_provider: Any = None
     meter_provider: Any = None
     clock: Callable[[], float] = time.time
+
+
+_FIELDS = {setting.name: setting for setting in fields(Settings)}
+
+
+def for_request(settings: Settings, name: str, headers: Headers) -> Any:
+    """The value of a setting that may be a callable on the headers. Raises if that does, or gives a wrong value."""
+    value = getattr(settings, name)
+    if not callable(value):
+        return value
+    answer = value(headers)
+    return _FIELDS[name].default if answer is None else convert(answer, _FIELDS[name].metadata["kind"])

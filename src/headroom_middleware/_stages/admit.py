@@ -6,7 +6,7 @@ from .._apis.routes import Match
 from .._model.caller import Auth, Headers
 from .._model.chain import Chain
 from .._model.request import Policy, Request
-from .._model.settings import Settings
+from .._model.settings import Settings, for_request
 from .._wire.reader import PromptReader
 from .caller import digest, identify, session_id, subagent_id
 from .gate import reason_to_only_observe
@@ -45,6 +45,10 @@ def admit(body: bytes, headers: Headers, auth: Auth, route: Match, reader: Promp
         affinity_key=identity[:16].hex(),
         arm=arm,
         hands_off=hands_off,
+        idempotent="idempotency-key" in headers or "x-idempotency-key" in headers,
+        splits_text=for_request(settings, "split_text", headers),
+        hold_seconds=for_request(settings, "hold_cold", headers),
+        completes_markers=for_request(settings, "client_markers", headers) == "complete",
     )
 
 

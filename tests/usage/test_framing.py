@@ -5,10 +5,13 @@ import json
 import tracemalloc
 import zlib
 from dataclasses import replace
-from itertools import chain, repeat
+from functools import partial
 
+import brotli
 import pytest
+import zstandard
 
+from headroom_middleware._wire.response.encodings import inflate_start
 from tests.support.conversations import (
     BEDROCK,
     CLAUDE,
@@ -27,6 +30,9 @@ EXPECTED = 1110, 7, 1000, 100
 UNKNOWN = None, None, None, None
 JSON = {"content-type": "application/json"}
 BEDROCK_STREAM = replace(BEDROCK, path=BEDROCK.path + "-with-response-stream")
+
+PACKERS = {"gzip": partial(gzip.compress, compresslevel=1), "br": partial(brotli.compress, quality=2)}
+PACKERS["zstd"] = zstandard.compress
 
 DECOY = 'é "usage": {"input_tokens": 9}\n\ndata: '
 START = {"type": "message_start", "message": {"usage": claude_usage(10, 1000, 100, output=1)}}
@@ -60,7 +66,7 @@ def splits(data):
     yield [data[at : at + 1] for at in range(len(data))]
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["lf", "crlf"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
 @pytest.mark.parametrize("api", STREAMS, ids=str)
 def test_every_split_of_a_stream(gateway, api, newline):
     app = gateway()
@@ -75,8 +81,12 @@ def test_every_split_of_a_stream(gateway, api, newline):
         (gzip.compress(json.dumps(CHAT_END).encode()), {**JSON, "content-encoding": "gzip"}),
         (gzip.compress(sse(*STREAMS[GPT4_CHAT])), {**SSE, "Content-Encoding": "GZIP"}),
         (zlib.compress(sse(*STREAMS[GPT4_CHAT])), {**SSE, "content-encoding": "deflate"}),
+        (brotli.compress(sse(*STREAMS[GPT4_CHAT])), {**SSE, "content-encoding": "br"}),
+        (zstandard.compress(json.dumps(CHAT_END).encode()), {**JSON, "content-encoding": "zstd"}),
+        (json.dumps([{"choices": []}, CHAT_END]).encode(), JSON),
+        (json.dumps([CHAT_END, {"choices": []}]).encode()[:-5], JSON),
     ],
-    ids=["json", "gzip_json", "gzip_stream", "deflate_stream"],
+    ids=["json", "gzip_json", "gzip_stream", "deflate_stream", "brotli_stream", "zstd_json", "array", "cut_array"],
 )
 def test_every_split_of_a_body_compressed_or_not(gateway, data, headers):
     app = gateway()
@@ -84,9 +94,40 @@ def test_every_split_of_a_body_compressed_or_not(gateway, data, headers):
         assert counts(ask(app, GPT4_CHAT, chunks, headers)) == EXPECTED, chunks
 
 
-def test_a_stream_compressed_event_by_event(gateway):
-    chunks = [gzip.compress(sse(event)) for event in STREAMS[CLAUDE]]
-    assert counts(ask(gateway(), CLAUDE, chunks, {**SSE, "content-encoding": "gzip"})) == EXPECTED
+@pytest.mark.parametrize("encoding", ["gzip", "zstd"])
+def test_a_stream_compressed_event_by_event(gateway, encoding):
+    chunks = [PACKERS[encoding](sse(event)) for event in STREAMS[CLAUDE]]
+    assert counts(ask(gateway(), CLAUDE, chunks, {**SSE, "content-encoding": encoding})) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", PACKERS)
+def test_a_long_compressed_stream(gateway, encoding):
+    deltas = [{**DELTA, "index": number * 7919 % 10007} for number in range(12_000)]
+    data = PACKERS[encoding](sse(START, *deltas, END))
+    for chunks in ([data], pieces(data, 700)):
+        assert counts(ask(gateway(), CLAUDE, chunks, {**SSE, "content-encoding": encoding})) == EXPECTED
+
+
+def test_running_totals_on_every_event(gateway):
+    totals = [{"choices": [], "usage": chat_usage(1110, 1000, 1)}] * 500
+    assert counts(ask(gateway(), GPT4_CHAT, [sse(*totals, CHAT_END, "data: [DONE]")], SSE)) == EXPECTED
+
+
+def test_line_ends_may_be_mixed(gateway):
+    app = gateway()
+    start, end = json.dumps(START).encode(), json.dumps(END).encode()
+    data = b"event: a\rdata: %b\r\n\revent: b\r\ndata: %b\r\ndata: %b\n\r\n" % (start, end[:1], end[1:])
+    for chunks in splits(data):
+        assert counts(ask(app, CLAUDE, chunks, SSE)) == EXPECTED, chunks
+
+
+@pytest.mark.parametrize("encoding", PACKERS)
+def test_the_start_of_an_encoded_body(encoding):
+    packed = PACKERS[encoding](b"refused" + b" " * 2**22)
+    assert inflate_start(packed, encoding.upper(), 9) == b"refused  "
+    assert inflate_start(PACKERS[encoding](b"no"), encoding, 9) == b"no"
+    assert inflate_start(b"\xff" * 20, encoding, 9) is None
+    assert (inflate_start(packed, "compress", 9), inflate_start(b"refused", "", 3)) == (None, b"ref")
 
 
 def test_bedrocks_frames_in_pieces_of_any_size(gateway):
@@ -168,10 +209,10 @@ def test_memory_is_bounded_whatever_the_length(gateway, piece, headers):
     assert peak_bytes(app) < 8 * 2**20
 
 
-def test_memory_is_bounded_for_a_response_that_inflates_enormously(gateway):
-    packer = zlib.compressobj(wbits=31)
-    packed = b"".join(chain(map(packer.compress, repeat(b" " * 2**20, 64)), map(packer.flush, [zlib.Z_FINISH])))
-    app = gateway(lambda call: Answer(200, [packed], {**JSON, "content-encoding": "gzip"}))
+@pytest.mark.parametrize("encoding", PACKERS)
+def test_memory_is_bounded_for_a_response_that_inflates_enormously(gateway, encoding):
+    packed = PACKERS[encoding](b" " * 2**25)
+    app = gateway(lambda call: Answer(200, [packed], {**JSON, "content-encoding": encoding}))
     assert peak_bytes(app) < 8 * 2**20
 
 

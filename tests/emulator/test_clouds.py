@@ -56,8 +56,6 @@ def statuses(provider, api, model):
     ],
 )
 def test_what_bedrock_sells_for_each_claude(provider, api, model, expected):
-    if api == "bedrock_invoke" and 403 in expected:
-        pytest.skip("InvokeModel does not refuse these models yet")
     assert list(statuses(provider, api, model)) == expected
 
 

@@ -5,12 +5,19 @@ import json
 
 import pytest
 
-from headroom_middleware._cli.emulator import Provider, Refused, find_endpoint
+from headroom_middleware._cli.emulator import Provider, Refused
+from headroom_middleware._cli.emulator.endpoints import find_served_endpoint
 from tests.support.harness import START, Answer, Gateway
 from tests.support.meaning import assert_same_meaning, marker_paths
 
-REWRITTEN = ("anthropic_messages", "openai_chat", "openai_responses", "bedrock_invoke")
-PASSED_ON = ("bedrock_converse", "gemini_generate")
+APIS = {
+    "anthropic_messages",
+    "openai_chat",
+    "openai_responses",
+    "bedrock_invoke",
+    "bedrock_converse",
+    "gemini_generate",
+}
 
 
 def recorded_answer(row):
@@ -30,7 +37,7 @@ def replay(shell, rows, placement):
 
 
 def refusal(path, body):
-    endpoint = find_endpoint(path)
+    endpoint = find_served_endpoint(path)
     try:
         Provider().serve(endpoint.api, json.loads(body), START, model=endpoint.model)
     except Refused as error:
@@ -78,21 +85,22 @@ def test_responses_reach_the_client_untouched(replayed):
 
 
 def test_every_request_that_the_provider_took_is_read_without_a_fault(replayed):
-    readable = (None, "client_markers", "nothing_to_change", "follow_up_must_match", "other_model")
+    readable = (None, "client_markers", "nothing_to_change", "follow_up_must_match", "other_model", "stored_cache")
     for row, outcome, _ in replayed:
-        if row["api"] in REWRITTEN and row["status"] == 200:
+        if row["status"] == 200:
             assert outcome.result.skip_reason in readable, name(row)
             assert "headroom.error.stages" not in outcome.attributes, name(row)
 
 
-def test_each_api_is_rewritten_or_passed_on_as_documented(replayed):
+def test_each_api_is_seen_and_rewritten(replayed):
     edited = {row["api"] for row, outcome, _ in replayed if outcome.calls[0].body != outcome.sent}
     unseen = {row["api"] for row, outcome, _ in replayed if outcome.span is None}
-    assert (edited, unseen) == (set(REWRITTEN), set(PASSED_ON))
+    assert (edited, unseen) == (APIS, set())
 
 
 @pytest.mark.parametrize("replayed", ["fixed"], indirect=True)
 def test_fixed_placement_leaves_no_messages_request_without_a_marker(replayed):
     for row, outcome, _ in replayed:
-        if row["api"] == "anthropic_messages" and outcome.result.skip_reason != "follow_up_must_match":
+        caches = "claude-2.1" not in row["request"]
+        if row["api"] == "anthropic_messages" and caches and outcome.result.skip_reason != "follow_up_must_match":
             assert marker_paths(outcome.calls[0].json()), name(row)

@@ -92,9 +92,9 @@ def test_a_callable_that_fails_sends_the_original_on_and_is_counted(gateway, hea
         *(({}, {name: "00"}, {}, "signed_body") for name in ("Content-Digest", "Content-MD5", "Signature")),
         *(
             ({}, {"anthropic-beta": f"other-2026-01-01,{feature}-2026-09-01"}, {}, "follow_up_must_match")
-            for feature in ("message-threads", "resumption", "fallback-credit")
+            for feature in ("resumption", "fallback-credit")
         ),
-        ({}, {}, {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "follow_up_must_match"),
+        ({}, {}, {"thread": {"type": "of_a_new_kind"}}, "follow_up_must_match"),
         ({}, {}, {"resumption": {"token": "t"}}, "follow_up_must_match"),
         ({}, {}, {"fallback_credit_token": "t"}, "follow_up_must_match"),
     ],

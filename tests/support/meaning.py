@@ -10,11 +10,14 @@ from collections import Counter
 from dataclasses import dataclass
 from decimal import Decimal
 
-_MARKER_FIELDS = ("cache_control", "prompt_cache_breakpoint")
-_SCHEMA_FIELDS = ("input_schema", "parameters")
-_MARKER_SITE = re.compile(r"|(tools|system|messages)\[\d+]|(messages|input)\[\d+]\.content\[\d+]")
+_MARKER_FIELDS = ("cache_control", "prompt_cache_breakpoint", "cachePoint")
+_SCHEMA_FIELDS = ("input_schema", "inputSchema", "parameters", "parametersJsonSchema", "parameters_json_schema")
+_POINT_SITE = re.compile(r"system|toolConfig\.tools|messages\[\d+]\.content")
+_MARKER_SITE = re.compile(r"|(tools|system|messages|input)\[\d+]|(messages|input)\[\d+]\.content\[\d+]")
 _RESPELLABLE = re.compile(r"system|(messages|input)\[\d+]\.content")
-_FREE_FORM = re.compile(r".+\.(input|input_schema|parameters|input_examples|output_schema|schema)|metadata")
+_FREE_FORM = re.compile(
+    r".+\.(input|args|json|response|input_schema|parameters|input_examples|output_schema|schema)|metadata"
+)
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,30 @@ def assert_same_meaning(sent, forwarded):
     if before.get("prompt_cache_key") is None:
         before.pop("prompt_cache_key", None)
         assert len(after.pop("prompt_cache_key", None) or "") <= 64, "the cache key is too long"
-    if before.get("tools") and not any(path.startswith("tools") for path in theirs):
-        forced = len(before["tools"]) == 1 and _forces(before.get("tool_choice"))
-        old, new = (_tool_set(body["tools"], forced, "input" in before) for body in (before, after))
+    if not theirs:
+        after = _without_points(after)
+    holders = [body["toolConfig"] if "tools" in (body.get("toolConfig") or ()) else body for body in (before, after)]
+    if holders[0].get("tools") and not any(path.startswith("tool") for path in theirs):
+        choice = holders[0].get("tool_choice", holders[0].get("toolChoice"))
+        is_gemini = "contents" in before or "gemini" in str(before.get("model"))
+        ordered = is_gemini or (len(holders[0]["tools"]) == 1 and _forces(choice))
+        old, new = (_tool_set(holder["tools"], ordered, "input" in before) for holder in holders)
         assert old == new, "the tools differ"
-        before["tools"] = after["tools"] = None
+        holders[0]["tools"] = holders[1]["tools"] = None
     _compare(before, after, "", may_mark=not theirs)
+
+
+def _without_points(value, path=""):
+    """Converse's markers are elements of a list, and each must follow a block."""
+    if isinstance(value, dict):
+        return {key: _without_points(item, _join(path, key)) for key, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    if _POINT_SITE.fullmatch(path):
+        points = [at for at, item in enumerate(value) if isinstance(item, dict) and list(item) == ["cachePoint"]]
+        assert not any(at == 0 or at - 1 in points for at in points), f"a point in {path} follows no block"
+        return [item for at, item in enumerate(value) if at not in points]
+    return [_without_points(item, f"{path}[{index}]") for index, item in enumerate(value)]
 
 
 def _load(raw):
@@ -96,11 +117,17 @@ def _forces(choice):
     if isinstance(choice, dict):
         allowed = choice.get("allowed_tools")
         mode = (allowed if isinstance(allowed, dict) else choice).get("mode")
-        return choice.get("type") in ("tool", "any", "function", "custom") or mode == "required"
+        return (
+            choice.get("type") in ("tool", "any", "function", "custom")
+            or mode == "required"
+            or "any" in choice
+            or "tool" in choice
+        )
     return choice in ("required", "any")
 
 
 def _tool_set(tools, forced, strict_by_default):
+    tools = [tools] if isinstance(tools, dict) else tools
     return frozenset(Counter(_tool(tool, forced, strict_by_default) for tool in tools).items())
 
 
@@ -108,10 +135,12 @@ def _tool(tool, forced, strict_by_default):
     strict = strict_by_default if tool.get("strict") is None else tool["strict"]
     members = {}
     for key, value in tool.items():
-        if key in ("function", "custom"):
+        if key in ("function", "custom", "toolSpec", "systemTool"):
             members[key] = _tool(value, forced, strict_by_default)
         elif key == "tools" and tool.get("type") == "namespace":
             members[key] = _tool_set(value, False, strict_by_default)
+        elif key in ("functionDeclarations", "function_declarations") and value:
+            members[key] = _tool_set(value, True, False)
         elif key in _SCHEMA_FIELDS:
             members[key] = _frozen(value, ordered=False), _property_orders(value) if strict or forced else None
         elif key != "cache_control":

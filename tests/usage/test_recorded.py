@@ -49,7 +49,13 @@ def read_chat(data, content_type):
         usage = json.loads(re.findall(rb"data: ({.*)", data)[-1]).get("usage", {})
     details = usage.get("prompt_tokens_details") or {}
     read = details.get("cached_tokens", usage.get("num_cached_tokens", usage.get("cached_tokens")))
-    return usage.get("prompt_tokens"), usage.get("completion_tokens"), read, details.get("cache_write_tokens")
+    total, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    if "market_cost" in usage and b'"google/' in data:  # Vercel bills Gemini's reasoning beside its output
+        output += reasoning
+    elif "total_tokens" in usage:  # xAI and Gemini count it in the total alone
+        output = usage["total_tokens"] - total
+    return total, output, read, details.get("cache_write_tokens")
 
 
 def read_responses(data, content_type):

@@ -4,9 +4,18 @@ from .._model.api import Api
 from .anthropic import AnthropicMessages
 from .bedrock import BedrockInvoke
 from .chat import ChatCompletions
+from .converse import BedrockConverse
+from .gemini import GeminiGenerate
 from .responses import Responses
 from .vertex import VertexClaude
 
-APIS: dict[str, Api] = {
-    api.name: api for api in (AnthropicMessages(), ChatCompletions(), Responses(), BedrockInvoke(), VertexClaude())
-}
+_FORMATS = (
+    AnthropicMessages(),
+    ChatCompletions(),
+    Responses(),
+    BedrockInvoke(),
+    VertexClaude(),
+    BedrockConverse(),
+    GeminiGenerate(),
+)
+APIS: dict[str, Api] = {api.name: api for api in _FORMATS}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from hashlib import sha256
 from typing import Any, ClassVar
 
@@ -10,14 +11,19 @@ from .._model.json import Json, UnreadableError, child, children, expect
 from .._model.models import CacheRules, Model
 from .._model.prompt import Carrier
 from .._model.usage import Usage
+from .claude import ForClaude, claude_rules, has_text
+from .gemini import gemini_rules
 from .typed_blocks import TypedBlocks
 
 # A type that we do not know passes its marker on: a refusal costs more than a shorter prefix.
 _MARKABLE = frozenset(
     {"image", "document", "search_result", "container_upload", "compaction", "tool_addition", "tool_removal"}
 )
-_MATCHED_FIELDS = ("thread", "resumption", "fallback_credit_token")
-MATCHED_BETAS = re.compile("message-threads-|resumption-|fallback-credit-")
+_MATCHED_FIELDS = ("resumption", "fallback_credit_token")
+MATCHED_BETAS = re.compile("resumption-|fallback-credit-")
+
+_TRANSLATED_FOR_OPENAI = CacheRules("automatic", minimum=1024, rounding=128)
+_MAX_PASSES = 1024
 
 _OPENING_COUNTS = {
     "input_tokens": "uncached",
@@ -28,7 +34,7 @@ _COUNTS = {**_OPENING_COUNTS, "output_tokens": "output"}  # a stream opens with 
 WRITES_BY_LIFETIME = {"ephemeral_5m_input_tokens": "short_write", "ephemeral_1h_input_tokens": "long_write"}
 
 
-class AnthropicMessages(TypedBlocks):
+class AnthropicMessages(ForClaude, TypedBlocks):
     name = "anthropic_messages"
     path_endings: ClassVar[tuple[str, ...]] = ("/v1/messages",)
     system_field = "system"
@@ -43,21 +49,20 @@ class AnthropicMessages(TypedBlocks):
         "output_format": "messages",
         "context_management": "messages",
     }
-    parameter_defaults: ClassVar = {
-        "speed": "standard",
-        "tool_choice": {"type": "auto"},
-        "thinking": {"type": "disabled"},
-        "output_config": {"effort": "high"},
-    }
+    parameter_defaults: ClassVar = {"speed": "standard", "tool_choice": {"type": "auto"}}
+    thinking_fields = ("thinking",)
+
+    def dialect(self, model: Model, provider: str, fields: Json) -> Api:
+        return _THREAD if type(self) is AnthropicMessages and child(fields, "thread") else self
 
     def provider(self, model: Model, path: str, key_prefix: str) -> str:
         return {"openai": "openai", "google": "gcp.gemini"}.get(model.vendor or "", "anthropic")
 
     def cache_rules(self, model: Model, provider: str, fields: Json) -> CacheRules:
         # A gateway may translate this API for others. Gemini's host turns a marker into a billed cache object.
-        if model.vendor in ("openai", "google"):
-            return CacheRules("automatic", minimum=1024, rounding=128)
-        return model.claude_rules
+        if model.vendor == "google":
+            return gemini_rules(model)
+        return _TRANSLATED_FOR_OPENAI if model.vendor == "openai" else claude_rules(model, provider)
 
     def warms_up(self, fields: Json) -> bool:
         return fields.get("max_tokens") == 0
@@ -93,8 +98,7 @@ class AnthropicMessages(TypedBlocks):
         return "block" if markable else None
 
     def follow_ups_must_match(self, fields: Json) -> bool:
-        announced = MATCHED_BETAS.search(str(fields.get("anthropic_beta")))
-        return bool(announced) or any(fields.get(name) is not None for name in _MATCHED_FIELDS)
+        return must_match(fields) or fields.get("thread") is not None  # a thread on a host that we know nothing of
 
     def read_usage(self, document: Json, usage: Usage) -> None:
         starting = document.get("type") == "message_start"
@@ -103,16 +107,70 @@ class AnthropicMessages(TypedBlocks):
         usage.count(counts, _OPENING_COUNTS if starting else _COUNTS)
         if "cache_creation" in counts:
             usage.count(child(counts, "cache_creation"), WRITES_BY_LIFETIME)
+        if "iterations" in counts:
+            usage.passes = _passes(children(counts, "iterations")) or usage.passes
+        if "speed" in counts or "inference_geo" in counts:
+            usage.served_on(speed=counts.get("speed"), region=counts.get("inference_geo"))
         if usage.uncached is not None:
             total = usage.uncached + (usage.read or 0) + (usage.write or 0)
             grown = bool(usage.input) and total > (usage.input or 0) and bool(counts.get("server_tool_use"))
-            usage.input, usage.several_passes = total, usage.several_passes or grown or _ran_tools(message, counts)
+            usage.input = total
+            usage.several_passes = usage.several_passes or grown or _ran_tools(message, counts)
         delta = child(document, "delta") if "delta" in document else message
         usage.describe(message)
         usage.finished(delta.get("stop_reason"))
         if "diagnostics" in message or "diagnostics" in delta:
             diagnostics = child(message, "diagnostics") or child(delta, "diagnostics")
             usage.diagnosed(child(diagnostics, "cache_miss_reason").get("type"))
+        if "error" in document or document.get("type") == "error":
+            usage.failed(document.get("error") or document.get("type") == "error")
+
+
+class Thread(AnthropicMessages):
+    """The server keeps the tools, the system prompt and the history, and a later turn sends only its new messages.
+
+    A marker on a block would be kept too, where it could clash with one that the client sets later and no retry could
+    take it back. The top-level marker belongs to one request alone.
+    """
+
+    marks_only_the_end = True
+    always_marks = True
+
+    def cache_rules(self, model: Model, provider: str, fields: Json) -> CacheRules:
+        return replace(super().cache_rules(model, provider, fields), long_lifetime=False)
+
+    def may_mark(self, model: Model) -> bool:
+        return model.cloud != "bedrock"  # which refuses the top-level marker
+
+    def server_history(self, fields: Json) -> Any:
+        return child(fields, "thread").get("previous_message_id")
+
+    def follow_ups_must_match(self, fields: Json) -> bool:
+        return must_match(fields) or child(fields, "thread").get("type") not in ("create", "continue")
+
+
+def must_match(fields: Json) -> bool:
+    """Whether the request uses or announces a feature whose follow-up has to repeat it exactly."""
+    if "anthropic_beta" in fields and MATCHED_BETAS.search(str(fields["anthropic_beta"])):
+        return True
+    return any(fields.get(name) is not None for name in _MATCHED_FIELDS)
+
+
+def _passes(iterations: list[Json]) -> list[Usage] | None:
+    """None unless every one of them can be priced."""
+    if len(iterations) > _MAX_PASSES:
+        return None
+    passes = []
+    for counts in iterations:
+        each = Usage()
+        each.count(counts, _COUNTS)
+        each.count(child(counts, "cache_creation"), WRITES_BY_LIFETIME)
+        each.describe(counts)
+        if each.uncached is None or each.inconsistent:
+            return None
+        each.input = each.uncached + (each.read or 0) + (each.write or 0)
+        passes.append(each)
+    return passes
 
 
 def _call_digest(call_id: Any) -> bytes:
@@ -129,6 +187,4 @@ def _ran_tools(message: Json, counts: Json) -> bool:
     )
 
 
-def has_text(text: str) -> bool:
-    """Claude refuses a marker on an empty text block, and a block of white space altogether."""
-    return bool(text) and not text.isspace()
+_THREAD = Thread()

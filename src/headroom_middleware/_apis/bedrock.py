@@ -25,7 +25,7 @@ class BedrockInvoke(AnthropicMessages):
     path_pattern = r"/model/(?P<model>.{1,2048})/invoke(?:-with-response-stream)?"
     stream_endings = ("/invoke-with-response-stream",)
     top_level_marker = False
-    usage_hint = re.compile(rb'"usage"|invocationMetrics"')
+    usage_hint = re.compile(rb'"usage"|"error"|invocationMetrics"')
 
     def spelling(self, keys: Collection[str]) -> Api | None:
         # Judged by the body, since an inference profile's ARN does not name its model.

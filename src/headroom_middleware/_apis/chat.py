@@ -9,8 +9,9 @@ from .._model.json import Json, child, children, expect
 from .._model.models import Model
 from .._model.prompt import Carrier
 from .._model.usage import Usage
-from .anthropic import WRITES_BY_LIFETIME, AnthropicMessages, has_text
-from .openai import OpenAIShaped, read_cache_details
+from .anthropic import WRITES_BY_LIFETIME, AnthropicMessages
+from .claude import ForClaude, cloud_of, has_text
+from .openai import OpenAIShaped, count_hidden_reasoning, read_cache_details
 
 _COUNTS = {
     "prompt_tokens": "input",
@@ -21,6 +22,7 @@ _COUNTS = {
     "cache_read_input_tokens": "read",  # LiteLLM
     "cache_creation_input_tokens": "write",
 }
+_THINKING_MEMBERS = ("thinking_blocks", "reasoning_details", "reasoning_content", "reasoning")
 _LLAMA_COUNTS = {"total": "input", "cache_n": "read", "predicted_n": "output"}
 
 
@@ -36,12 +38,20 @@ class ChatCompletions(OpenAIShaped):
         "verbosity": "tools",
         "tool_choice": "messages",
     }
-    usage_hint = re.compile(rb'"(?:usage"(?!\s*:\s*null)|finish_reason": ?"|timings")')
+    usage_hint = re.compile(rb'"(?:usage"(?!\s*:\s*null)|error"(?!\s*:\s*null)|finish_reason": ?"|timings")')
 
     def dialect(self, model: Model, provider: str, fields: Json) -> Api:
         if model.vendor != "anthropic":
             return self
-        return _CLAUDE_ON_OPENROUTER if provider == "openrouter" else _CLAUDE
+        if provider == "openrouter":
+            return _CLAUDE_ON_OPENROUTER
+        return _CLAUDE_ON_BEDROCK if cloud_of(model, provider) == "bedrock" else _CLAUDE
+
+    def may_mark(self, model: Model) -> bool:
+        return super().may_mark(model) and model.cloud != "bedrock"  # which takes breakpoints only on Responses
+
+    def is_thinking(self, members: Json) -> bool:
+        return any(members.get(name) for name in _THINKING_MEMBERS)
 
     def tool_definition(self, tool: Json) -> Json:
         definition: Json = expect(tool.get("function", tool.get("custom", tool)), dict)
@@ -62,17 +72,21 @@ class ChatCompletions(OpenAIShaped):
         usage.count(child(details, "cache_creation_token_details"), WRITES_BY_LIFETIME)  # LiteLLM
         read_cache_details(details, usage)  # OpenAI's own spelling comes last, and so wins
         usage.describe(document)
-        usage.finished(*(choice.get("finish_reason") for choice in children(document, "choices")))
+        usage.served_on(document.get("service_tier"), counts.get("speed"), counts.get("inference_geo"))
+        choices = children(document, "choices")
+        usage.finished(*[choice.get("finish_reason") for choice in choices])
+        if "completion_tokens" in counts:
+            count_hidden_reasoning(counts, child(counts, "completion_tokens_details"), usage)
+        usage.failed(document.get("error"))
+        for choice in choices:  # OpenRouter
+            usage.failed(choice.get("error") or choice.get("finish_reason") == "error")
 
 
-class ClaudeOnChat(ChatCompletions):
+class ClaudeOnChat(ForClaude, ChatCompletions):
     """As LiteLLM translates it."""
 
-    marker_field = "cache_control"
     top_level_marker = True
-    marker = Api.marker
-    marker_ttl = Api.marker_ttl
-    may_mark = Api.may_mark
+    thinking_fields = ("thinking", "reasoning", "reasoning_effort")
     warms_up = AnthropicMessages.warms_up
     follow_ups_must_match = AnthropicMessages.follow_ups_must_match
     parameters: ClassVar[Mapping[str, Level]] = {
@@ -103,6 +117,16 @@ class ClaudeOnOpenRouter(ClaudeOnChat):
         return _on_part(block)
 
 
+class ClaudeOnBedrock(ClaudeOnChat):
+    """LiteLLM turns this into Converse, which refuses a marker after most documents."""
+
+    top_level_marker = False
+
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[bytes]) -> Carrier | None:
+        is_document = isinstance(block, dict) and block["type"] == "file" and message["role"] != "tool"
+        return None if is_document else super().carrier(message, block, unmarkable_calls)
+
+
 def _on_part(block: Json | str) -> Carrier | None:
     if isinstance(block, str):
         return "string" if has_text(block) else None
@@ -111,4 +135,5 @@ def _on_part(block: Json | str) -> Carrier | None:
 
 
 _CLAUDE = ClaudeOnChat()
+_CLAUDE_ON_BEDROCK = ClaudeOnBedrock()
 _CLAUDE_ON_OPENROUTER = ClaudeOnOpenRouter()

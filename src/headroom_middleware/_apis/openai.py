@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 from .._model.api import Api
 from .._model.json import Json, child, expect
 from .._model.models import CacheRules, Model
-from .._model.usage import Usage
+from .._model.usage import Usage, valid_count
+from .gemini import gemini_rules
 from .typed_blocks import TypedBlocks
 
 _FIRST_WITH_BREAKPOINTS = (5, 6)
@@ -45,19 +46,22 @@ class OpenAIShaped(TypedBlocks):
         for prefixes, provider in _PROVIDERS_BY_MODEL:
             if model.name.startswith(prefixes):
                 return provider
-        if "anthropic.claude" in model.name:
+        if "anthropic.claude" in model.name or (model.vendor == "openai" and model.cloud == "bedrock"):
             return "aws.bedrock"
         return "anthropic" if model.vendor == "anthropic" else "openai"
 
     def cache_rules(self, model: Model, provider: str, fields: Json) -> CacheRules:
-        if model.vendor == "anthropic":
-            return model.claude_rules
-        if not _hosted_by_openai(model, provider):
-            return _IN_MEMORY if model.family.startswith("openai.gpt-5") else _OTHER_HOSTS  # as Bedrock names them
-        if model.version >= _FIRST_WITH_BREAKPOINTS:
+        if model.vendor == "google":
+            return gemini_rules(model)
+        on_bedrock = model.vendor == "openai" and model.cloud == "bedrock"
+        if not on_bedrock and not _hosted_by_openai(model, provider):
+            return _OTHER_HOSTS
+        if model.is_at_least(*_FIRST_WITH_BREAKPOINTS):
             options = child(fields, "prompt_cache_options")
             lifetime = 43200 if options.get("ttl") == "12h" else _BREAKPOINT_TTL
             return CacheRules("breakpoints", 1024, lifetime, implicit_write=options.get("mode") != "explicit")
+        if on_bedrock:
+            return _IN_MEMORY
         if model.version == (5, 5):
             return CacheRules("automatic", 1024, 86400, rounding=2048)
         if fields.get("prompt_cache_retention") == "24h":
@@ -82,7 +86,7 @@ class OpenAIShaped(TypedBlocks):
     def takes_cache_key(self, model: Model, provider: str, always: bool) -> bool:
         if always:
             return model.vendor != "anthropic" and provider not in _REFUSE_CACHE_KEY
-        return _hosted_by_openai(model, provider) and model.version < _FIRST_WITH_BREAKPOINTS
+        return _hosted_by_openai(model, provider) and not model.is_at_least(*_FIRST_WITH_BREAKPOINTS)
 
 
 def read_cache_details(details: Json, usage: Usage) -> None:
@@ -90,5 +94,22 @@ def read_cache_details(details: Json, usage: Usage) -> None:
     usage.count(child(details, "cache_write_tokens_details"), _WRITES_BY_LIFETIME)
 
 
+def count_hidden_reasoning(counts: Json, details: Json, usage: Usage) -> None:
+    """Add the reasoning that a host bills but leaves out of its output. `usage` has just been read from `counts`."""
+    if usage.input is None or usage.output is None:
+        return
+    reasoning = valid_count(details.get("reasoning_tokens"))
+    surplus = (valid_count(counts.get("total_tokens")) or 0) - usage.input - usage.output
+    if surplus > 0:  # xAI names it, and Gemini shows it only in the total
+        is_cached_input = surplus in (usage.read, usage.write, (usage.read or 0) + (usage.write or 0))
+        if surplus == reasoning or (reasoning is None and not is_cached_input):
+            usage.output += surplus
+    elif reasoning:
+        gemini_on_vercel = "market_cost" in counts and "gemini" in (usage.response_model or "")
+        cut_off = "length" in (usage.finish_reasons or ())  # then some hosts estimate more reasoning than output
+        if gemini_on_vercel or (reasoning > usage.output and not cut_off):
+            usage.output += reasoning
+
+
 def _hosted_by_openai(model: Model, provider: str) -> bool:
-    return model.vendor == "openai" and provider in _OPENAI_HOSTS
+    return model.vendor == "openai" and model.cloud != "bedrock" and provider in _OPENAI_HOSTS

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 from .._model.api import Api, Level
 from .._model.json import Json, child, children, expect
 from .._model.models import Model
-from .._model.prompt import Carrier
+from .._model.prompt import Carrier, Part
 from .._model.usage import Usage
-from .openai import OpenAIShaped, read_cache_details
+from .claude import ForClaude, cloud_of, has_text
+from .openai import OpenAIShaped, count_hidden_reasoning, read_cache_details
 
 _HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "tool_search_call")
 
@@ -27,17 +28,27 @@ class Responses(OpenAIShaped):
         "parallel_tool_calls": "tools",
         "text": "tools",
         "reasoning": "tools",
+        "context_management": "tools",
         "tool_choice": "messages",
     }
 
     def dialect(self, model: Model, provider: str, fields: Json) -> Api:
-        return _LATE_INSTRUCTIONS if model.vendor == "openai" and model.version >= (6, 2) else self
+        if model.vendor != "anthropic":
+            return _LATE_INSTRUCTIONS if model.vendor == "openai" and model.is_at_least(6, 2) else self
+        if self.server_history(fields):
+            return _CLAUDE_AFTER_HISTORY
+        if provider == "openrouter":
+            return _CLAUDE_ON_OPENROUTER
+        return _CLAUDE_ON_BEDROCK if cloud_of(model, provider) == "bedrock" else _CLAUDE
 
     def role(self, message: Json) -> str:
         if "role" in message:
             return super().role(message)
         kind = expect(message.get("type", "item_reference"), str)
         return "tool" if kind.endswith(("_output", "_response")) else "assistant"
+
+    def is_thinking(self, members: Json) -> bool:
+        return members.get("type") == "reasoning"
 
     def is_strict(self, strict: bool | None) -> bool:
         # Unless told not to, this API turns a schema into a strict one.
@@ -62,6 +73,12 @@ class Responses(OpenAIShaped):
         counts = child(response, "usage")
         usage.count(counts, {"input_tokens": "input", "output_tokens": "output"})
         read_cache_details(child(counts, "input_tokens_details"), usage)
+        if "output_tokens" in counts and response.get("status") != "incomplete":
+            count_hidden_reasoning(counts, child(counts, "output_tokens_details"), usage)
+        usage.served_on(tier=response.get("service_tier"))
+        usage.failed(response.get("error") or response.get("status") == "failed")
+        if document.get("type") == "error":
+            usage.failed({"code": document.get("code")})
         if any(item.get("type") in _HOSTED_CALLS for item in children(response, "output")):
             usage.several_passes = True
         diagnostics = child(response, "prompt_cache_diagnostics")
@@ -75,4 +92,60 @@ class LateInstructions(Responses):
     system_field = None
 
 
+class ClaudeOnResponses(ForClaude, Responses):
+    """As LiteLLM translates it. `instructions` is a string there too, and so cannot carry a marker."""
+
+    top_level_marker = True
+    thinking_fields = ("thinking", "reasoning")
+    parameters: ClassVar[Mapping[str, Level]] = {
+        "prompt": "tools",
+        "tool_choice": "messages",
+        "parallel_tool_calls": "messages",
+        "thinking": "messages",
+        "reasoning": "messages",
+        "text": "messages",
+        "context_management": "messages",
+    }
+
+    def can_mark_tool(self, tool: Json) -> bool:
+        return tool.get("type") == "function"
+
+    def parts(self, message: Json, unmarkable_calls: set[bytes]) -> list[Part]:
+        if message.get("type") == "function_call_output" and "content" not in message:
+            return [Part(None, b"", b"", carrier="message")]  # a marker inside its output would be dropped
+        return super().parts(message, unmarkable_calls)
+
+    def carrier(self, message: Json, block: Json | str, unmarkable_calls: set[bytes]) -> Carrier | None:
+        if message.get("role") not in ("user", "system", "developer"):
+            return None
+        if isinstance(block, str):
+            return "string" if has_text(block) else None
+        markable = has_text(block["text"]) if block["type"] == "input_text" else block["type"] == "input_image"
+        return "block" if markable else None
+
+
+class ClaudeOnBedrock(ClaudeOnResponses):
+    top_level_marker = False
+
+
+class ClaudeOnOpenRouter(ClaudeOnResponses):
+    """Its Responses route takes only the top-level marker."""
+
+    marks_only_the_end = True
+
+
+class ClaudeAfterHistory(ClaudeOnResponses):
+    """The gateway puts the earlier turns back in front, and markers on their blocks would pile up past four."""
+
+    marks_only_the_end = True
+    always_marks = True
+
+    def may_mark(self, model: Model) -> bool:
+        return model.cloud != "bedrock"  # which refuses the top-level marker
+
+
+_CLAUDE = ClaudeOnResponses()
+_CLAUDE_ON_BEDROCK = ClaudeOnBedrock()
+_CLAUDE_ON_OPENROUTER = ClaudeOnOpenRouter()
+_CLAUDE_AFTER_HISTORY = ClaudeAfterHistory()
 _LATE_INSTRUCTIONS = LateInstructions()

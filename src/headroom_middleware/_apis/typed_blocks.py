@@ -11,6 +11,7 @@ from .._model.prompt import OBJECT, TEXT, Carrier, Part
 
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
 _IMAGE_TYPES = frozenset({"image", "image_url", "input_image"})
+_THINKING_TYPES = frozenset({"thinking", "redacted_thinking"})
 _MARKER_FIELDS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 _USERS_OWN = frozenset({"input", "arguments", "input_schema", "parameters", "output_schema"})  # any key may be in these
 _USUAL_KEYS = frozenset({"type", "text", "id", "name", "input", "tool_use_id", "content", "is_error"})
@@ -57,7 +58,8 @@ class TypedBlocks(Api):
                 images += 1
             if "input" in block:  # the model reads a call's arguments in the order given
                 block["input"] = Raw(encode(block["input"]))
-            parts.append(Part(len(parts), OBJECT, encode_sorted(block), text, carrier, images, markers, bare))
+            thinking = kind in _THINKING_TYPES
+            parts.append(Part(len(parts), OBJECT, encode_sorted(block), text, carrier, images, markers, bare, thinking))
         return parts
 
     def take_markers(self, holder: Json) -> list[int]:

@@ -7,12 +7,22 @@ from typing import Any, ClassVar, Literal
 
 from .json import Json, expect
 from .models import CacheRules, Model
-from .prompt import LONG_TTL, SHORT_TTL, Part
+from .prompt import SHORT_TTL, Part
 from .usage import Usage
 
 Level = Literal["tools", "system", "messages"]
 
 _NUMBERS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "temperature", "top_p", "top_k", "n", "seed")
+_IRRELEVANT = frozenset(
+    {
+        *_NUMBERS,
+        *("frequency_penalty", "presence_penalty", "repetition_penalty", "min_p", "logit_bias"),
+        *("stop", "stop_sequences", "logprobs", "top_logprobs", "max_tool_calls"),
+        *("stream", "stream_options", "include", "usage", "store", "background", "diagnostics"),
+        *("metadata", "litellm_metadata", "session_id", "litellm_session_id", "safety_identifier"),
+        *("model", "cache_control", "prompt_cache_options", "previous_response_id", "conversation", "thread"),
+    }
+)
 
 
 class Api(ABC):
@@ -28,8 +38,10 @@ class Api(ABC):
     history_field: ClassVar[str] = "messages"
     content_field: ClassVar[str] = "content"  # of a message
     system_field: ClassVar[str | None] = None
+    system_holds_content: ClassVar[bool] = False  # it is shaped like a message, and is not the content itself
     system_roles: ClassVar[frozenset[str]] = frozenset()  # leading messages of these roles are the system prompt
     history_may_be_text: ClassVar[bool] = False
+    groups_are_mere_lists: ClassVar[bool] = False  # a group of tools has no name, so its members are the tools
     schema_keys: ClassVar[tuple[str, ...]]  # of a tool's definition
     text_type: ClassVar[str | None] = None  # the "type" of a text block, where blocks have one
 
@@ -49,16 +61,20 @@ class Api(ABC):
     }
     parameters: ClassVar[Mapping[str, Level]]  # the settings in the prefix, and the first part that each invalidates
     parameter_defaults: ClassVar[Mapping[str, Any]] = {}
+    irrelevant_fields: ClassVar[frozenset[str]] = _IRRELEVANT  # known to leave the prefix alone, or read elsewhere
+    thinking_fields: ClassVar[tuple[str, ...]] = ()
 
     # How it is marked.
     marker_field: ClassVar[str] = "cache_control"
     marker_is_element: ClassVar[bool] = False  # it follows its block in the list, and is no member of it
     top_level_marker: ClassVar[bool] = False
+    marks_only_the_end: ClassVar[bool] = False  # the top-level marker is the only one that may be added
+    always_marks: ClassVar[bool] = False  # the provider holds the history, so that no reuse can be seen or learned
 
     # How it answers.
     usage_field: ClassVar[str] = "usage"
     # Which streamed events are worth parsing.
-    usage_hint: ClassVar[re.Pattern[bytes]] = re.compile(rb'"usage"(?!\s*:\s*null)')
+    usage_hint: ClassVar[re.Pattern[bytes]] = re.compile(rb'"(?:usage|error)"(?!\s*:\s*null)')
 
     def spelling(self, keys: Collection[str]) -> "Api | None":
         """The variant of this format that has these top-level keys. None if the body is in another format."""
@@ -78,13 +94,15 @@ class Api(ABC):
     def warms_up(self, fields: Json) -> bool:
         return False
 
-    def system_message(self, value: Any) -> Json:
-        """The system field's value, dressed as a message."""
-        return {self.content_field: value}
+    def without_default(self, name: str, value: Any, model: Model) -> Any:
+        """A parameter's value less what only states the default, which is no change. None if nothing is left."""
+        return None if value == self.parameter_defaults.get(name) else value
 
-    def system_path(self) -> str:
-        """Where the system field's blocks lie."""
-        return self.system_field or ""
+    def thinking_off(self, model: Model, fields: Json) -> bool:
+        return False
+
+    def names_cache(self, fields: Json) -> bool:
+        return False
 
     def role(self, message: Json) -> str:
         """The model's own turns are "assistant", and those that it answers "user" or "tool"."""
@@ -99,6 +117,10 @@ class Api(ABC):
         """Remove the markers that are members of this object or of one inside it, and return their lifetimes."""
         return []
 
+    def is_thinking(self, members: Json) -> bool:
+        """Whether a message with these members, besides its role and content, holds the model's thinking."""
+        return False
+
     def tool_group(self, tool: Json) -> str | None:
         """The key under which this entry of the tool list holds further tools, if it does."""
         return None
@@ -106,6 +128,10 @@ class Api(ABC):
     def tool_definition(self, tool: Json) -> Json:
         """The object that holds the tool's name and schema."""
         return tool
+
+    def follows_schema_order(self, model: Model, provider: str) -> bool:
+        """Whether the order of `properties` steers the output in every tool, strict or not."""
+        return model.vendor == "google" or provider in ("gcp.gemini", "gemini")
 
     def is_strict(self, strict: bool | None) -> bool:
         return strict is True
@@ -117,13 +143,14 @@ class Api(ABC):
         return False
 
     def marker(self, ttl: int) -> bytes:
-        return b'{"type":"ephemeral","ttl":"1h"}' if ttl == LONG_TTL else b'{"type":"ephemeral"}'
+        raise NotImplementedError(f"{self.name} has no markers")
 
     def marker_ttl(self, marker: Any) -> int:
-        return LONG_TTL if expect(marker, dict).get("ttl") == "1h" else SHORT_TTL
+        expect(marker, dict)
+        return SHORT_TTL
 
-    def may_mark(self, model: Model) -> bool:
-        return True
+    @abstractmethod
+    def may_mark(self, model: Model) -> bool: ...
 
     def takes_cache_key(self, model: Model, provider: str, always: bool) -> bool:
         return False

@@ -3,11 +3,14 @@
 from bisect import bisect_left
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from .api import Api
 from .prompt import Block, ClientMarker, Head, HeadKey, Prompt, ToolLayout
 
 _HEAD_ENDS = 4  # from each end of the head
 _LINK_BYTES = 12
+_LONGEST_KEPT_ACCOUNT = 256  # its name may come from a header, and a head is kept in the memos
 
 
 class Chain:
@@ -37,7 +40,9 @@ class Chain:
         key = HeadKey(account, prompt.call.salts, tools.digest if tools else None, bool(tools and tools.slot))
         head = prompt.system.last_head
         if head is None or head.made_for != key:
-            head = prompt.system.last_head = _link_head(key, prompt)
+            head = _link_head(key, prompt)
+            if len(account) <= _LONGEST_KEPT_ACCOUNT:
+                prompt.system.last_head = head
         self._head = head
         self.head = len(head.blocks)
         self.head_ends = head.ends
@@ -45,6 +50,8 @@ class Chain:
         self.shape = head.shape
         self.history_salt = head.history_salt
         self.blocks = head.blocks + prompt.history.blocks
+        if api.marks_only_the_end:
+            self.blocks = _with_only_the_end_markable(self.blocks)
 
         # What follows the latest user message, such as a prefill, is not sent again.
         self.tail = len(self.blocks) - 1
@@ -79,7 +86,10 @@ class Chain:
 
     def tool_path(self, index: int) -> str:
         """Where the tool with this `ToolDigest.index` stands."""
-        return f"{self.api.tools_field}[{index}]"
+        paths = self.prompt.tools.paths if self.prompt.tools else None
+        if paths is None:
+            return f"{self.api.tools_field}[{index}]"
+        return paths[index] if index < len(paths) else self.api.tools_field
 
     def turn_ends(self, most: int) -> list[int]:
         """The latest positions after which the model answered."""
@@ -106,6 +116,11 @@ class Chain:
         if top_level is not None:
             found.append(ClientMarker(len(self.blocks), self.api.marker_ttl(top_level)))
         return found
+
+
+def _with_only_the_end_markable(blocks: list[Block]) -> list[Block]:
+    row = [replace(block, carrier=None) if block.carrier else block for block in blocks[:-1]]
+    return row + [replace(block, carrier="message") for block in blocks[-1:]]
 
 
 def _link_head(key: HeadKey, prompt: Prompt) -> Head:

@@ -1,5 +1,6 @@
 """The common prompt model: tools, system blocks and history, in the provider's prefix order."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -38,6 +39,7 @@ class Part(Struct, gc=False):
     images: int = 0
     markers: list[int] | None = None  # the lifetimes of the client's
     bare: bool = False  # it is known to have no member for a marker, not even a null one
+    thinking: bool = False
 
 
 class Block(Struct, gc=False):
@@ -85,7 +87,7 @@ class SystemBlock(Struct, gc=False):
     block: Block
     path: str
     line_digests: bytes
-    line_offsets: list[int]
+    line_offsets: Sequence[int]
     findings: list[Finding]
 
 
@@ -97,7 +99,7 @@ class System(Struct, gc=False):
     field_digest: bytes = bytes(8)  # without the leading messages
     block_digests: list[BlockDigest] = []  # of the first blocks
     findings: list[Finding] = []
-    weight: int = 1000  # roughly the memory that this holds
+    weight: int = 2500  # roughly the memory that this holds, with its last head
     last_head: Head | None = None  # the next request with this system prompt is likely to have the same
 
 
@@ -125,6 +127,12 @@ class History(Struct, gc=False):
     unmarkable_calls: set[bytes] = set()  # digests of the ids of calls whose results take no marker
     opening: bytes = b""
     first_image: int | None = None  # the message that holds it
+    first_thinking: int | None = None  # likewise
+
+    @property
+    def has_thinking(self) -> bool:
+        """Whether the messages that were sent hold any of the model's thinking."""
+        return self.first_thinking is not None
 
     def digest(self, count: int) -> bytes:
         """Of the first `count` messages after the leading ones."""
@@ -148,6 +156,7 @@ class Toolbox(Struct, gc=False):
     digests: list[ToolDigest]  # of each tool in the prefix, as sent
     size: int
     markers: list[int]
+    paths: list[str] | None = None  # of the tools in `digests`, where they lie inside groups
 
 
 class Call(Struct, gc=False):
@@ -166,6 +175,9 @@ class Call(Struct, gc=False):
     conversation: str | None  # the provider's name for one that it holds
     stream: bool
     warm_up: bool  # it asks for a cache write and no answer
+    thinking_off: bool  # Claude will not think, by the request's word or by the model's default
+    names_cache: bool  # the prefix is a cache that the client stored with the provider
+    other_fields: dict[str, bytes]  # digests of the fields that may be part of the prefix, for all we know
 
 
 class Prompt(Struct, gc=False):

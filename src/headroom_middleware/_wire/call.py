@@ -1,7 +1,9 @@
 """Read what a body says besides its tools, system prompt and history."""
 
+import re
 from collections.abc import Mapping
 from hashlib import sha256
+from typing import Any
 
 from .._apis.models import MAX_NAME_LENGTH, identify
 from .._apis.routes import Match
@@ -11,6 +13,11 @@ from .._model.models import Model
 from .._model.prompt import SHORT_DIGEST_BYTES, Call, Salts
 from .session import session_in_body
 
+_MAX_OTHER_FIELDS = 16
+_SAFE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
+_REST = "(other fields)"  # those past that number, and those whose name cannot be shown
+_LONGEST_SALT = 384  # real ones are shorter, and stay as they are because stored links depend on them
+
 
 def read_call(api: Api, fields: Json, route: Match, key_prefix: str, aliases: Mapping[str, str]) -> tuple[Api, Call]:
     """Return the dialect that the body is in, too."""
@@ -18,10 +25,10 @@ def read_call(api: Api, fields: Json, route: Match, key_prefix: str, aliases: Ma
         if value is not None and key in api.field_types:
             expect(value, api.field_types[key])
     requested = _requested_model(api, fields, route)
-    model = identify(aliases.get(requested, requested))
+    model = identify(aliases.get(requested) or requested)
     provider = route.provider or api.provider(model, route.path, key_prefix)
     api = api.dialect(model, provider, fields)
-    parameters = _parameters(api, fields)
+    parameters = _parameters(api, fields, model)
     server_history = api.server_history(fields)
     return api, Call(
         fields=fields,
@@ -37,6 +44,9 @@ def read_call(api: Api, fields: Json, route: Match, key_prefix: str, aliases: Ma
         conversation=api.server_conversation(fields),
         stream=fields.get("stream") is True or route.path.removesuffix("/").endswith(api.stream_endings),
         warm_up=api.warms_up(fields),
+        thinking_off=api.thinking_off(model, fields),
+        names_cache=api.names_cache(fields),
+        other_fields=_other_fields(api, fields),
     )
 
 
@@ -50,12 +60,32 @@ def _requested_model(api: Api, fields: Json, route: Match) -> str:
     return requested
 
 
-def _parameters(api: Api, fields: Json) -> dict[str, bytes]:
+def _parameters(api: Api, fields: Json, model: Model) -> dict[str, bytes]:
     digests = {}
     for name in api.parameters:
         value = fields.get(name)
-        if value is not None and value != api.parameter_defaults.get(name):
-            digests[name] = sha256(encode_sorted(value)).digest()[:SHORT_DIGEST_BYTES]
+        if value is not None:
+            value = api.without_default(name, value, model)
+        if value is not None:
+            digests[name] = _short_digest(value)
+    return digests
+
+
+def _other_fields(api: Api, fields: Json) -> dict[str, bytes]:
+    digests: dict[str, bytes] = {}
+    rest = {}
+    for name in sorted(fields.keys() - api.irrelevant_fields - api.parameters.keys()):
+        value = fields[name]
+        if value is None:
+            continue
+        if name.endswith("anthropic_beta") and type(value) is list:
+            value = sorted({str(beta) for beta in value})  # only the set matters
+        if len(digests) < _MAX_OTHER_FIELDS and _SAFE_NAME.fullmatch(name):
+            digests[name] = _short_digest(value)
+        else:
+            rest[name] = value
+    if rest:
+        digests[_REST] = _short_digest(rest)
     return digests
 
 
@@ -66,4 +96,12 @@ def _salts(api: Api, model: Model, provider: str, parameters: dict[str, bytes], 
         by_level[api.parameters[name]] += name.encode() + digest
     if server_history:  # the same words mean something else after another history
         by_level["messages"] += encode_sorted(server_history)
-    return Salts(by_level["tools"], by_level["system"], by_level["messages"])
+    return Salts(_bounded(by_level["tools"]), by_level["system"], _bounded(by_level["messages"]))
+
+
+def _bounded(salt: bytes) -> bytes:
+    return salt if len(salt) <= _LONGEST_SALT else sha256(salt).digest()
+
+
+def _short_digest(value: Any) -> bytes:
+    return sha256(encode_sorted(value)).digest()[:SHORT_DIGEST_BYTES]

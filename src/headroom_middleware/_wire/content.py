@@ -27,5 +27,7 @@ def read_content(api: Api, message: Json, role: str, unmarkable_calls: set[bytes
         del rest["type"]
     if markers := api.take_markers(rest):
         last.markers = (last.markers or []) + markers
+    if api.is_thinking(rest):
+        last.thinking = True
     header = role.encode() + encode_sorted(rest) if rest else role.encode()
     return Content(header, parts, False)

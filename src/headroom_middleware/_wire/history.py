@@ -8,6 +8,7 @@ from .._model.api import Api
 from .._model.json import Json, Span, UnreadableError
 from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, Block, ClientMarker, History, Message, System
 from .content import IMAGE_SIZE, read_content
+from .limits import check_parts
 from .memo import Memo
 from .splice import SEED, fingerprint, objects, parse_object
 from .system import add_system_message
@@ -41,6 +42,7 @@ class HistoryReader:
 
         messages, digests = history.messages, bytearray(history.message_digests)
         read_to = messages[-1].end if messages else 0
+        check_parts(data, origin + read_to, array_end)
         for element in objects(data, span, origin + read_to if messages else None):
             end = element.end - origin
             as_sent = fingerprint(array[read_to:end], SEED) if end > keyed else None
@@ -63,7 +65,8 @@ def history_of_text(api: Api, text: str) -> History:
 
 
 def _weight(history: History) -> int:
-    return 3000 + history.system.weight + 220 * (len(history.messages) + len(history.blocks))
+    entries = len(history.messages) + len(history.blocks) + len(history.markers) + len(history.unmarkable_calls)
+    return 3000 + history.system.weight + 220 * entries
 
 
 def _round_down(length: int) -> int:
@@ -98,6 +101,7 @@ def _common_part(known: History, same_bytes: int, array: memoryview) -> History 
         unmarkable_calls=set(known.unmarkable_calls),
         opening=known.opening[: last.opening_end],
         first_image=_if_before(known.first_image, count),
+        first_thinking=_if_before(known.first_thinking, count),
     )
 
 
@@ -139,6 +143,8 @@ def _add(api: Api, history: History, message: Json, start: int, end: int, as_sen
                 history.first_image = position
         else:
             size += len(part.form) + 1
+        if part.thinking and history.first_thinking is None:
+            history.first_thinking = position
         if part.markers:
             history.markers += [ClientMarker(len(blocks) + 1, lifetime) for lifetime in part.markers]
         blocks.append(Block(digest, size, position, part.index, part.carrier))

@@ -12,6 +12,7 @@ from .._model.api import Api
 from .._model.json import Span, UnreadableError
 from .._model.prompt import Call
 from .call import read_call
+from .limits import check_parts
 from .splice import SEED, fingerprint, members, parse
 from .tool_order import ToolPolicy
 
@@ -47,6 +48,7 @@ class Outline(Struct, gc=False):
 
 
 def read_outline(data: bytes, route: Match, key_prefix: str, aliases: Mapping[str, str], policy: ToolPolicy) -> Outline:
+    check_parts(data, 0, len(data))
     spans = members(data, (0, len(data)))
     api = route.api.spelling(spans)
     if api is None:
@@ -71,7 +73,10 @@ def read_outline(data: bytes, route: Match, key_prefix: str, aliases: Mapping[st
         holes.append((start, end))
         return Section(place(start), end - start, (api, read_with, fingerprint(memoryview(data)[start:end], SEED)))
 
-    policy = ToolPolicy(policy.sort_tools, policy.sort_schemas, api.forces_tool(fields.get(api.tool_choice_field)))
+    sort_schemas = policy.sort_schemas
+    if sort_schemas == "all" and api.follows_schema_order(call.model, call.provider):
+        sort_schemas = "keep_properties"
+    policy = ToolPolicy(policy.sort_tools, sort_schemas, api.forces_tool(fields.get(api.tool_choice_field)))
     tools = section(api.tools_field, policy)
     system = section(api.system_field, None)
 

@@ -11,6 +11,7 @@ from .._model.json import UnreadableError, expect
 from .._model.prompt import OPENING_BYTES, Prompt, System, Toolbox
 from .._model.settings import Settings
 from .history import HistoryReader, history_of_text
+from .limits import is_heavy
 from .memo import Memo, Value
 from .outline import Outline, Section, read_outline
 from .splice import mask_lone_surrogates, parse
@@ -31,12 +32,14 @@ class _Known(msgspec.Struct, Generic[Value], gc=False):
 
 class PromptReader:
     def __init__(self, settings: Settings) -> None:
-        self._aliases = dict(settings.model_aliases or {})
+        self._aliases = {} if settings.model_aliases is None else settings.model_aliases  # its owner may change it
         self._tool_policy = ToolPolicy(settings.sort_tools, settings.sort_schemas)
         self._history = HistoryReader()
         self._outlines: Memo[Outline] = Memo(8 * 2**20, _outline_weight)
         self._toolboxes: Memo[_Known[Toolbox | None]] = Memo(18 * 2**20, _toolbox_weight)
         self._systems: Memo[_Known[System]] = Memo(8 * 2**20, _system_weight)
+
+    is_heavy = staticmethod(is_heavy)
 
     def read(self, body: bytes, route: Match, caller: Caller) -> tuple[Api, Prompt]:
         """Return the dialect that the body is in, and its prompt. Raises UnreadableError."""
@@ -65,6 +68,9 @@ class PromptReader:
     def _recall(self, outline: Outline, body: bytes, caller: Caller) -> Prompt | None:
         """The prompt, if this body differs from the outlined one only in its history."""
         if len(body) <= outline.before + outline.after:
+            return None
+        requested = outline.call.requested_model
+        if (self._aliases.get(requested) or requested) != outline.call.model.name:
             return None
         for run in outline.runs:
             if not body.startswith(run.text, run.place):
@@ -144,12 +150,15 @@ def _known(memo: Memo[_Known[Value]], section: Section, body: bytes) -> _Known[V
 
 
 def _outline_weight(outline: Outline) -> int:
-    return 2500 + 32 * sum(len(run.text) for run in outline.runs)  # parsed JSON takes up to some thirty times its text
+    names = len(outline.call.requested_model) + len(outline.call.model.name)  # one from the path is in no run
+    parsed = 32 * sum(len(run.text) for run in outline.runs)  # parsed JSON takes up to some thirty times its text
+    return 3500 + 8 * names + parsed
 
 
 def _toolbox_weight(known: _Known[Toolbox | None]) -> int:
-    count = len(known.value.digests) if known.value else 0
-    return 1200 + 2 * (len(known.raw) + OPENING_BYTES) + 200 * count
+    tools = known.value
+    entries = len(tools.digests) + len(tools.markers) + len(tools.paths or ()) if tools else 0
+    return 1200 + 2 * (len(known.raw) + OPENING_BYTES) + 200 * entries
 
 
 def _system_weight(known: _Known[System]) -> int:

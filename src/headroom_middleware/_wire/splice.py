@@ -11,6 +11,7 @@ from xxhash import xxh3_128_intdigest
 
 from .._model.api import Api
 from .._model.json import Slot, Span, UnreadableError
+from .limits import MAX_FIELDS, check_count
 
 
 class Edit(msgspec.Struct, gc=False):
@@ -51,7 +52,9 @@ def members(data: bytes, span: Span) -> dict[str, Span]:
     """Where each value of the object at `span` lies."""
     at, end = span
     found = {}
-    for key, raw in _split_object(memoryview(data)[at:end]).items():
+    raws = _split_object(memoryview(data)[at:end])
+    check_count(len(raws), MAX_FIELDS)
+    for key, raw in raws.items():
         name = _before_member(data, at)
         if name is None or not data.startswith(raw, name.end()):
             raise UnreadableError("duplicate_keys")

@@ -1,14 +1,16 @@
 """Read a system prompt: its blocks, a digest of each line, and what looks volatile in it."""
 
+from array import array
 from hashlib import sha256
 from itertools import accumulate
 from typing import Any
 
 from .._model.api import Api
-from .._model.json import Json
+from .._model.json import Json, expect
 from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, TEXT, Block, ClientMarker, System, SystemBlock
 from .._model.records import BlockDigest
 from .content import IMAGE_SIZE, read_content
+from .limits import MAX_SYSTEM_BLOCKS, check_count
 from .volatile import scan
 
 # A change past these is still seen, but is placed at the limit.
@@ -16,13 +18,20 @@ _MAX_LINES = 2048  # of one block; the rest counts as one more line
 _MAX_DIGESTED_BLOCKS = 64
 _MAX_DIGESTED_LINES = 4096
 
+_MARKER_BYTES = 100
+_MAX_FINDINGS = 1024  # far more than are reported, since most numbers will turn out to be no time
+
 # Claude Code puts this first and varies it; Anthropic removes it before caching.
 _BILLING_BLOCK = "x-anthropic-billing-header:"
 
 
 def read_system_field(api: Api, value: Any) -> System:
     system = System()
-    add_system_message(api, system, api.system_message(value), api.system_path(), None)
+    path = api.system_field or ""
+    if api.system_holds_content:
+        path = f"{path}.{api.content_field}"
+        value = expect(value, dict).get(api.content_field)
+    add_system_message(api, system, {api.content_field: value}, path, None)
     system.field_digest = system.digest
     return system
 
@@ -30,11 +39,13 @@ def read_system_field(api: Api, value: Any) -> System:
 def add_system_message(api: Api, system: System, message: Json, path: str, position: int | None) -> None:
     """Add a leading message, or with no `position` the top-level system field dressed as one."""
     content = read_content(api, message, message.get("role", "system"), set())
+    check_count(len(system.blocks) + len(content.parts), MAX_SYSTEM_BLOCKS)
     header = content.header
     for part in content.parts:
         is_billing = not system.blocks and _is_billing_block(part.text)
         covers = 0 if is_billing else len(system.blocks) + 1
         system.markers += [ClientMarker(covers, lifetime) for lifetime in part.markers or ()]
+        system.weight += _MARKER_BYTES * len(part.markers or ())
         if is_billing or (position is None and not part.form):  # an empty system prompt is none
             continue
 
@@ -47,9 +58,10 @@ def add_system_message(api: Api, system: System, message: Json, path: str, posit
         text = part.form if part.tag == TEXT else (part.text or "").encode()
         lines = text.split(b"\n", _MAX_LINES)
         line_digests = b"".join([sha256(line).digest()[:SHORT_DIGEST_BYTES] for line in lines])
-        line_offsets = list(accumulate([len(line) + 1 for line in lines[:-1]], initial=0))
+        line_offsets = array("L", accumulate([len(line) + 1 for line in lines[:-1]], initial=0))
         del lines  # a copy of the text, and the scan makes more
-        _append(system, SystemBlock(block, where, line_digests, line_offsets, scan(text, where)))
+        findings = scan(text, where) if len(system.findings) < _MAX_FINDINGS else []
+        _append(system, SystemBlock(block, where, line_digests, line_offsets, findings))
         system.opening = (system.opening + header + part.tag + part.form[:OPENING_BYTES])[:OPENING_BYTES]
 
 
@@ -75,5 +87,5 @@ def _append(system: System, each: SystemBlock) -> None:
     if len(system.block_digests) < _MAX_DIGESTED_BLOCKS:
         room = _MAX_DIGESTED_LINES * SHORT_DIGEST_BYTES - sum(len(known.lines) for known in system.block_digests)
         system.block_digests.append(BlockDigest(each.block.digest[:8], each.line_digests[:room]))
-    system.weight += 900 + min(each.block.size, OPENING_BYTES) + 48 * len(each.line_offsets)
-    system.weight += sum(200 + len(found.text) for found in each.findings)
+    system.weight += 900 + min(each.block.size, OPENING_BYTES) + 16 * len(each.line_offsets)
+    system.weight += sum(300 + len(found.text) for found in each.findings)

@@ -1,11 +1,14 @@
 """One order, and one spelling, for a list of tools."""
 
 from hashlib import sha256
+from operator import attrgetter
 
 from msgspec import Struct
 
 from .._model.api import Api
 from .._model.json import Json, UnreadableError, encode, encode_sorted, expect
+from .._model.prompt import SHORT_DIGEST_BYTES
+from .._model.records import ToolDigest
 from .schema_order import sort_tool_keys
 
 # Where a definition has no others, its schema is its only nested value, and every key may be sorted at once.
@@ -28,6 +31,8 @@ class StableTool(Struct, order=True, gc=False):
     digest: bytes  # the same for every key order
     stable: bytes
     position: int
+    members: list[ToolDigest] | None = None  # of a group that is a mere list, as sent
+    group: str | None = None
 
 
 class _Member(Struct, order=True):
@@ -40,6 +45,10 @@ class _Member(Struct, order=True):
     tool: Json
 
 
+def tool_digest(name: str, digest: bytes, index: int) -> ToolDigest:
+    return ToolDigest(sha256(name.encode()).digest()[:SHORT_DIGEST_BYTES], digest[:SHORT_DIGEST_BYTES], index)
+
+
 class ToolSorter:
     def __init__(self, api: Api, policy: ToolPolicy) -> None:
         self._api = api
@@ -48,8 +57,13 @@ class ToolSorter:
 
     def stabilize(self, tool: Json, definition: Json, position: int, forced: bool) -> StableTool:
         name = self._checked_name(tool, definition)
-        if group := self._api.tool_group(tool):
-            tool = definition = {**tool, group: [member.tool for member in self._members(tool.get(group))]}
+        group, digests = self._api.tool_group(tool), None
+        if group:
+            members = self._members(tool.get(group))
+            tool = definition = {**tool, group: [member.tool for member in members]}
+            if self._api.groups_are_mere_lists:
+                as_sent = sorted(members, key=attrgetter("position"))
+                digests = [tool_digest(member.name, member.digest, member.position) for member in as_sent]
         stable = canonical = encode_sorted(tool)
 
         keep_properties = forced or self._keeps_properties(definition)
@@ -58,7 +72,7 @@ class ToolSorter:
             stable = encode(tool)
         elif keep_properties or has_other_values:
             stable = encode(sort_tool_keys(tool, definition, self._api.schema_keys, keep_properties))
-        return StableTool(name, sha256(canonical).digest(), stable, position)
+        return StableTool(name, sha256(canonical).digest(), stable, position, digests, group)
 
     def _members(self, tools: object) -> list[_Member]:
         members = [self._member(expect(tool, dict), position) for position, tool in enumerate(expect(tools, list))]

@@ -6,10 +6,10 @@ import msgspec
 
 from .._model.api import Api
 from .._model.json import Json, Span, UnreadableError, encode
-from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, Toolbox, ToolLayout
+from .._model.prompt import OPENING_BYTES, Toolbox, ToolLayout
 from .._model.records import ToolDigest
 from .splice import Edit, apply, marker_slot, objects
-from .tool_order import StableTool, ToolPolicy, ToolSorter
+from .tool_order import StableTool, ToolPolicy, ToolSorter, tool_digest
 
 # For digests only: 1e-05 and 0.00001 are one number to the provider.
 _parse_decimals = msgspec.json.Decoder(float_hook=float).decode
@@ -83,17 +83,22 @@ class _ToolList:
 
 def read_tools(api: Api, raw: bytes, policy: ToolPolicy, masked: bool) -> Toolbox | None:
     """`masked` says that `raw` had lone surrogates replaced, and so must not be forwarded."""
+    if api.groups_are_mere_lists and raw.startswith(b"{"):  # a lone group needs no list around it
+        lone = read_tools(api, b"[%b]" % raw, policy, masked)
+        if lone and lone.stable_bytes:
+            lone.stable_bytes = lone.stable_bytes[1:-1]
+        return lone
     sent = _ToolList(api, raw, policy)
     tools = sent.tools
     if not tools:
         return None
     sent_layout = sent.layout(tools, sent.compact, raw, sent.spans)
     in_prefix = [tool for tool in tools if tool.position not in sent.deferred]
-    digests = [
-        ToolDigest(_short_digest(tool.name), tool.digest[:SHORT_DIGEST_BYTES], tool.position) for tool in in_prefix
-    ]
+    digests = [tool_digest(tool.name, tool.digest, tool.position) for tool in in_prefix]
     size = sum([len(tool.stable) for tool in in_prefix])
     toolbox = Toolbox(sent_layout, sent_layout, None, (), None, digests, size, sent.markers)
+    if api.groups_are_mere_lists:
+        toolbox.digests, toolbox.paths = _ungrouped(api, in_prefix)
     if sent.markers or masked:
         toolbox.left_alone = "client_marker" if sent.markers else "lone_surrogate"
         return toolbox
@@ -113,6 +118,21 @@ def read_tools(api: Api, raw: bytes, policy: ToolPolicy, masked: bool) -> Toolbo
         toolbox.stable_bytes = stable_bytes
         toolbox.stable = sent.layout(order, forms, stable_bytes, spans)
     return toolbox
+
+
+def _ungrouped(api: Api, tools: list[StableTool]) -> tuple[list[ToolDigest], list[str]]:
+    """Each group's members in place of the group, numbered straight through, and their paths."""
+    digests: list[ToolDigest] = []
+    paths = []
+    for tool in tools:
+        path = f"{api.tools_field}[{tool.position}]"
+        if tool.members is None:
+            digests.append(tool_digest(tool.name, tool.digest, len(digests)))
+            paths.append(path)
+        for member in tool.members or ():
+            digests.append(ToolDigest(member.name, member.content, len(digests)))
+            paths.append(f"{path}.{tool.group}[{member.index}]")
+    return digests, paths
 
 
 def _written_anew(forms: list[bytes]) -> tuple[bytes, list[Span]]:
@@ -137,10 +157,6 @@ def _moved(raw: bytes, sent_spans: list[Span], order: list[StableTool]) -> tuple
         spans.append((start + shift, start + shift + len(text)))
         shift += len(text) - (end - start)
     return apply(raw, moves), spans
-
-
-def _short_digest(name: str) -> bytes:
-    return sha256(name.encode()).digest()[:SHORT_DIGEST_BYTES]
 
 
 def _colons(text: bytes) -> int:

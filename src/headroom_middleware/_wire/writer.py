@@ -11,6 +11,9 @@ from .splice import Edit, apply, last_member_slot, marker_slot, member_slot, mem
 def write_body(chain: Chain, markers: dict[int, int], fields: dict[str, bytes]) -> bytes:
     """The body with the chain's tools, markers of these lifetimes by position, and these top-level fields."""
     prompt = chain.prompt
+    if markers and chain.api.marks_only_the_end:
+        fields = {chain.api.marker_field: chain.api.marker(markers[len(chain.blocks) - 1]), **fields}
+        markers = {}
     edits = _tool_edits(chain, markers.get(0) if chain.system_start else None)
     for position, lifetime in markers.items():
         if position >= chain.system_start:

@@ -17,6 +17,8 @@ def bill_invoke(store: Store, body: Json, model: str, now: float) -> Receipt:
     _require_version(body)
     if "cache_control" in body:
         raise Refused("cache_control: Extra inputs are not permitted")
+    if not caches_on_bedrock(model) and has_markers(body):
+        raise unsupported_model()
     return bill_claude(store, body, model, bedrock_terms(model), now)
 
 

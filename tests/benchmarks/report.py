@@ -12,16 +12,16 @@ import tempfile
 from tests.cli.processes import start
 from tests.report.simulation import KINDS, coverage
 from tests.report.spans import jaeger_download, otlp_lines, span
-from tests.support.conversations import Format
-from tests.support.harness import MESSAGES, START, Gateway
+from tests.support.conversations import CLAUDE
+from tests.support.harness import START, Gateway
 
 MOST_MEGABYTES = 300
 BATCH = 500
 
 
 def real_attributes():
-    gateway, claude = Gateway("asgi"), Format("messages", MESSAGES, "claude-sonnet-4-5", "messages")
-    return [claude.post(gateway, turns).attributes for turns in (1, 2)][-1]
+    gateway = Gateway("asgi")
+    return [CLAUDE.post(gateway, turns).attributes for turns in (1, 2)][-1]
 
 
 def template(as_jaeger):
@@ -99,7 +99,7 @@ def speed():
 def covers():
     shares = []
     for kind in KINDS:
-        for held, treated in ((30, 30), (30, 270), (200, 1800)):
+        for held, treated in ((50, 50), (50, 450), (200, 1800)):
             dollars, share = coverage(kind, held, treated, runs=1000)
             print(
                 f"{kind}, {held} held out and {treated} treated: dollars {dollars:.1%}, share {share:.1%}", flush=True

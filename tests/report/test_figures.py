@@ -4,8 +4,7 @@ import pytest
 
 from headroom_middleware._cli.report import totals
 from tests.report.spans import span, trace_id
-from tests.support.conversations import Format
-from tests.support.harness import MESSAGES
+from tests.support.conversations import CLAUDE
 
 SPANS = [
     span(app="a", team="search", caller="c1", cost=1.0, saving=2.0, read=500),
@@ -111,8 +110,8 @@ def test_spans_of_the_first_release_get_a_place_and_a_remedy(report):
 
 
 def test_the_real_middlewares_spans_add_up(gateway, report):
-    watched, claude = gateway(mode="observe"), Format("messages", MESSAGES, "claude-sonnet-4-5", "messages")
-    outcomes = [claude.post(watched, turns) for turns in range(1, 6)]
+    watched = gateway(mode="observe")
+    outcomes = [CLAUDE.post(watched, turns) for turns in range(1, 6)]
     found = report([each.span for each in outcomes], "--json").json
     assert found["totals"]["cost_usd"] == pytest.approx(sum(each.result.cost for each in outcomes))
     assert found["totals"]["lost_usd"] == pytest.approx(sum(each.result.cost_lost for each in outcomes))

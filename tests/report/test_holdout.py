@@ -6,8 +6,7 @@ import pytest
 
 from tests.report.simulation import KINDS, coverage
 from tests.report.spans import span
-from tests.support.conversations import Format, dialogue
-from tests.support.harness import MESSAGES
+from tests.support.conversations import CLAUDE, dialogue
 
 
 def arms(conversations, requests=1, treated_share=0.5):
@@ -23,25 +22,25 @@ def arms(conversations, requests=1, treated_share=0.5):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_interval_covers_the_truth_as_often_as_it_claims(kind):
     # 200 runs put three standard errors at 0.046.
-    assert all(0.904 <= share <= 0.996 for share in coverage(kind, held=40, treated=80, runs=200))
+    assert all(0.904 <= share <= 0.996 for share in coverage(kind, held=50, treated=60, runs=200))
 
 
 def test_more_requests_in_the_same_conversations_do_not_narrow_it(report):
-    few, many = (report(arms(30, requests), "--json").json["holdout"] for requests in (1, 8))
-    assert many["holdout"]["conversations"] == 30
+    few, many = (report(arms(50, requests), "--json").json["holdout"] for requests in (1, 4))
+    assert many["holdout"]["conversations"] == 50
     assert many["saving_usd"] == pytest.approx(few["saving_usd"])
     assert 0.4 < few["saving_share"]["low"] < 0.5 < few["saving_share"]["high"] < 0.6
 
 
 def test_too_few_conversations_get_no_interval(report):
-    spans = arms(29, requests=2)
+    spans = arms(49, requests=2)
     assert report(spans, "--json").json["holdout"]["saving_usd"]["low"] is None
     assert "too few conversations" in report(spans).prose
 
 
 def test_a_rise_and_a_doubtful_change_are_called_so(report):
-    assert "The middleware added $" in report(arms(30, treated_share=1.25)).prose
-    assert "includes zero" in report(arms(30, treated_share=1.0)).prose
+    assert "The middleware added $" in report(arms(50, treated_share=1.25)).prose
+    assert "includes zero" in report(arms(50, treated_share=1.0)).prose
 
 
 def test_one_arm_measures_nothing_and_no_arm_is_not_mentioned(report):
@@ -50,12 +49,11 @@ def test_one_arm_measures_nothing_and_no_arm_is_not_mentioned(report):
 
 
 def test_it_finds_what_the_real_middleware_saved(gateway, report):
-    claude = Format("messages", MESSAGES, "claude-sonnet-4-5", "messages")
 
     def send(to):
         rng = random.Random(1)
-        chats = [(number, rng.randint(1, 4)) for number in range(80)]
-        return [claude.post(to, dialogue(turn + 1, f"topic {n}")) for n, turns in chats for turn in range(turns)]
+        chats = [(number, rng.randint(1, 3)) for number in range(130)]
+        return [CLAUDE.post(to, dialogue(turn + 1, f"topic {n}")) for n, turns in chats for turn in range(turns)]
 
     measured, unedited = send(gateway(holdout=0.5)), send(gateway(mode="observe"))
     truth = sum(

@@ -18,6 +18,9 @@ SPENT_COLOR, LOST_COLOR = "#8fb0d4", "#c8481f"
 _INK, _RULE = "#5b6572", "#e3e6ea"
 _PIXELS_PER_INCH = 96
 _FEWEST_SLOTS = 12  # so that one period is a bar and not a wall
+# For ticks of years, months, days, hours, minutes and seconds; and for those that start a larger unit.
+_DATES = ["%Y", "%b %Y", "%b %d", "%H:%M", "%H:%M", "%H:%M:%S"]
+_ROUND_DATES = ["%Y", "%b %Y", "%b %d", "%b %d", "%H:%M", "%H:%M:%S"]
 _STYLE: dict[Any, object] = {
     "font.size": 9,
     "svg.hashsalt": "headroom",  # the same spans always give the same page
@@ -27,6 +30,8 @@ _STYLE: dict[Any, object] = {
     "axes.spines.left": False,
     "axes.edgecolor": _INK,
     "axes.axisbelow": True,
+    "axes.autolimit_mode": "round_numbers",
+    "axes.ymargin": 0,
     "xtick.color": _INK,
     "ytick.color": _INK,
     "ytick.left": False,
@@ -40,7 +45,7 @@ def chart_url(summary: Summary, width: int, height: int) -> str:
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
         figure = Figure(figsize=(width / _PIXELS_PER_INCH, height / _PIXELS_PER_INCH), layout="constrained")
-        _draw(figure, summary, most_ticks=max(5, width // 90))
+        _draw(figure, summary, most_ticks=max(5, width // 80))
         figure.savefig(picture, format="svg", transparent=True, metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
 
@@ -55,9 +60,10 @@ def _draw(figure: Figure, summary: Summary, most_ticks: int) -> None:
     margin = max(step, (step * _FEWEST_SLOTS - (middles[-1] - middles[0])) / 2)
     axes.set_xlim(middles[0] - margin, middles[-1] + margin)
     locator = AutoDateLocator(UTC, minticks=2, maxticks=most_ticks)  # type: ignore[no-untyped-call]
+    dates = ConciseDateFormatter(locator, UTC, _DATES, zero_formats=_ROUND_DATES, show_offset=False)  # type: ignore[no-untyped-call]
     axes.xaxis.set_major_locator(locator)
-    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator, UTC, show_offset=False))  # type: ignore[no-untyped-call]
-    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(dates)
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(_tick_label)
     axes.grid(axis="y", color=_RULE)
 

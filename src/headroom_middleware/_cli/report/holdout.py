@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from .request import Request
 
-FEWEST_CONVERSATIONS = 30  # in each arm
+FEWEST_CONVERSATIONS = 50  # in each arm; with 30, simulated intervals covered as seldom as 92.5% of the time
 _MOST_UNITS = 2000  # more conversations are pooled at random into this many, each kept whole
 _BATCHES, _BATCH = 10, 100  # resamples
 _COVERAGE = 0.95
@@ -107,8 +107,9 @@ def _billed_share(conversations: Numbers) -> _Noisy:
     cost, uncached = conversations
     total = uncached.sum(axis=-1)
     share = cost.sum(axis=-1) / total
-    residuals = cost - np.expand_dims(share, -1) * uncached
-    return _Noisy(share, (residuals**2).sum(axis=-1) / total**2)
+    # The jackknife: how far the share moves when each conversation is left out.
+    moves = (cost - np.expand_dims(share, -1) * uncached) / (np.expand_dims(total, -1) - uncached)
+    return _Noisy(share, (moves**2).sum(axis=-1))
 
 
 def _saving(treated: _Noisy, held: _Noisy) -> _Noisy:

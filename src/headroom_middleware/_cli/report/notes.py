@@ -25,6 +25,8 @@ def notes(tally: Tally, skipped: Skipped) -> Iterator[str]:
         )
     if not tally.uncounted.sampled:
         yield "No span is marked as sampled, but some samplers leave no mark. Dropped traces are not counted."
+    if skipped.bad_line_count:  # last, since the lines are listed after the notes
+        yield f"{counted(skipped.bad_line_count, 'line')} could not be read in full."
 
 
 def listed(names: Iterable[str]) -> str:
@@ -56,8 +58,6 @@ def _on_requests(uncounted: Uncounted) -> Iterator[str]:
 
 
 def _on_files(skipped: Skipped) -> Iterator[str]:
-    if skipped.bad_line_count:
-        yield f"{counted(skipped.bad_line_count, 'line')} could not be read in full."
     if skipped.files_without_requests:
         yield f"No span of the middleware's in {listed(skipped.files_without_requests)}."
     if skipped.repeated_spans:

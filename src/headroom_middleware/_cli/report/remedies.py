@@ -42,7 +42,6 @@ _OTHER_WAYS_TO_ACTIVATE = {
 }
 
 _BY_CAUSE = {"drift": "change_prompt", "concurrent": "hold_cold", "provider": "affinity"}
-_BY_UNMARKED = {"observe": "activate", "client": "client_markers"}
 _SORTED_AWAY = ("tools_reordered", "schema_reordered")
 
 
@@ -57,9 +56,10 @@ def infer_remedy(request: Request) -> None:
     """Fill in the remedy and the place of a loss, from the attributes that earlier versions wrote."""
     if request.cause == "drift" and request.path is None:
         request.path, request.line = request.drift_path, request.drift_line
-    if request.cause == "not_marked":
-        request.remedy = _BY_UNMARKED.get(request.unmarked_by or "", _UNKNOWN)
-    elif request.drift_cause in _SORTED_AWAY and request.skip_reason in ("observe", *_OTHER_WAYS_TO_ACTIVATE):
+    only_observed = request.skip_reason == "observe" or request.skip_reason in _OTHER_WAYS_TO_ACTIVATE
+    if only_observed and (request.unmarked_by == "observe" or request.drift_cause in _SORTED_AWAY):
         request.remedy = "activate"
+    elif request.unmarked_by == "client":
+        request.remedy = "client_markers"
     else:
         request.remedy = _BY_CAUSE.get(request.cause or "", _UNKNOWN)

@@ -68,6 +68,8 @@ def _figures(figures: Figures) -> list[str]:
 def _todo_list(todo: list[Todo]) -> Table:
     table = Table.grid(*numbers("", ""), Column(overflow="fold"), padding=(0, 1))
     for rank, item in enumerate(todo[:_MOST_TODO], 1):
+        if rank > 1:
+            table.add_row()
         table.add_row(f"{rank}.", Text(wording.loss(item), "bold"), Text("\n").join(_todo_lines(item)))
     if rest := todo[_MOST_TODO:]:
         lost = money(sum(item.lost_usd for item in rest))
@@ -83,6 +85,6 @@ def _todo_lines(item: Todo) -> Iterator[Text]:
     if item.action:
         yield plain(item.action.replace("`", ""))
     if item.advice:
-        yield plain(f"{item.cause}: {item.advice}" if item.cause else item.advice, "dim")
+        yield plain(item.advice, "dim")
     if item.trace_id:
         yield plain(f"Trace {wording.name(item.trace_id)}", "dim")

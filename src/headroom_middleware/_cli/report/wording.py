@@ -34,6 +34,8 @@ def extent(summary: Summary) -> str:
     requests, first, last = counted(summary.totals.requests, "request"), summary.first, summary.last
     if first is None or last is None:
         return requests
+    if first.replace(second=0) == last.replace(second=0):
+        return f"{requests}, {first:%Y-%m-%d %H:%M} UTC"
     end = f"{last:%H:%M}" if first.date() == last.date() else f"{last:%Y-%m-%d %H:%M}"
     return f"{requests}, {first:%Y-%m-%d %H:%M} to {end} UTC"
 
@@ -57,14 +59,14 @@ def holdout_verdict(measured: Measurement) -> str:
     if dollars is None or share is None:
         return "Nothing can be measured yet: one arm has no priced request."
     size = f"{money(abs(dollars.value))}, or {percent(abs(share.value))}"
-    change = f"saved {size} of" if dollars.value >= 0 else f"added {size}, to"
+    change = f"{'saved' if dollars.value >= 0 else 'added'} {size} of what the treated requests would have cost"
     if dollars.low is None or dollars.high is None or share.low is None or share.high is None:
         return (
             f"There are too few conversations for an interval: each arm needs {FEWEST_CONVERSATIONS}. "
-            f"So far the middleware seems to have {change} the treated requests' bill, which may be chance."
+            f"So far the middleware seems to have {change}, which may be chance."
         )
     verdict = (
-        f"The middleware {change} the treated requests' bill. The 95% interval of the saving is "
+        f"The middleware {change}. The 95% interval of the saving is "
         f"{money(dollars.low)} to {money(dollars.high)} ({percent(share.low)} to {percent(min(1.0, share.high))})."
     )
     return f"{verdict} It includes zero, so this may be chance." if dollars.low <= 0 <= dollars.high else verdict

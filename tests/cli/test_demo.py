@@ -60,11 +60,15 @@ def test_fixed_placement_loses_where_adaptive_does_not(output, traffic):
     assert adaptive < 1.05 * without
 
 
-def test_findings_and_the_cost_of_misses_are_listed(output):
+def test_findings_are_listed(output):
     assert figures(output, "volatile timestamp")[0] > 0
     assert "absorbed" in output
-    for cause in ("drift", "expired", "provider"):
-        assert all(figure > 0 for figure in figures(output, cause))
+
+
+def test_it_ends_with_the_report_of_every_request(output):
+    [sent] = re.findall(r"Sending (\d+)", output)
+    assert f"\n{sent} requests, " in output
+    assert "To do, costliest first" in output
 
 
 def test_each_request_is_exported_once(output, exports):
@@ -81,12 +85,16 @@ def test_each_request_is_exported_once(output, exports):
     assert "/v1/metrics" in dict(exports)
 
 
-def test_flask_gives_the_same_figures_and_proxies_are_ignored(output):
+def test_flask_gives_the_same_figures_and_proxies_are_ignored(output, tmp_path):
     nobody = f"http://{HOST}:{free_port()}"
-    status, flask_output, errors = run("demo", "--wsgi", HTTP_PROXY=nobody, http_proxy=nobody, ALL_PROXY=nobody)
+    page = tmp_path / "page.html"
+    status, flask_output, errors = run(
+        "demo", "--wsgi", "--html", page, HTTP_PROXY=nobody, http_proxy=nobody, ALL_PROXY=nobody
+    )
     assert (status, errors) == (0, "")
     assert "Flask" in flask_output
-    assert figures(flask_output, "All") == figures(output, "All")
+    assert re.findall("^(?:All|Spent) .*", flask_output, re.M) == re.findall("^(?:All|Spent) .*", output, re.M)
+    assert "every figure is modelled" in page.read_text()
 
 
 def test_version():

@@ -23,6 +23,7 @@ class Request:
 @dataclass(frozen=True)
 class Scenario:
     title: str
+    team: str
     path: str
     requests: list[Request]
 
@@ -32,20 +33,21 @@ Habit = Callable[[random.Random, float], Iterator[Request]]
 
 def scenarios(start: float) -> list[Scenario]:
     """The same on every run. Each starts when the one before it has ended."""
-    habits: list[tuple[str, str, Habit]] = [
-        ("Agent, Messages", _MESSAGES, partial(_shuffling_agents, prompts.as_messages)),
-        ("Agent, Chat Completions", "/v1/chat/completions", partial(_shuffling_agents, prompts.as_chat)),
-        ("Agent, Responses", "/v1/responses", partial(_shuffling_agents, prompts.as_responses)),
-        ("Agent with mishaps", _MESSAGES, _agent_with_mishaps),
-        ("Clock in system prompt", _MESSAGES, _clock_in_system),
-        ("Questions on documents", _MESSAGES, _document_questions),
-        ("One-off summaries", _MESSAGES, _one_off_summaries),
-        ("Chat with long pauses", _MESSAGES, _slow_chats),
+    habits: list[tuple[str, str, str, Habit]] = [
+        ("Agent, Messages", "coding", _MESSAGES, partial(_shuffling_agents, prompts.as_messages)),
+        ("Agent, Chat Completions", "coding", "/v1/chat/completions", partial(_shuffling_agents, prompts.as_chat)),
+        ("Agent, Responses", "coding", "/v1/responses", partial(_shuffling_agents, prompts.as_responses)),
+        ("Agent with mishaps", "operations", _MESSAGES, _agent_with_mishaps),
+        ("Clock in system prompt", "sales", _MESSAGES, _clock_in_system),
+        ("Ticket id in a string", "support", _MESSAGES, _ticket_inside_a_string),
+        ("Questions on documents", "legal", _MESSAGES, _document_questions),
+        ("One-off summaries", "research", _MESSAGES, _one_off_summaries),
+        ("Chat with long pauses", "sales", _MESSAGES, _slow_chats),
     ]
     made = []
-    for title, path, habit in habits:
+    for title, team, path, habit in habits:
         requests = sorted(habit(random.Random(title), start), key=lambda request: request.time)
-        made.append(Scenario(title, path, requests))
+        made.append(Scenario(title, team, path, requests))
         start = requests[-1].time + 60
     return made
 
@@ -95,6 +97,14 @@ def _clock_in_system(rng: random.Random, start: float) -> Iterator[Request]:
     for time, messages in _chats(rng, start, count=5, turns=4, pause=30):
         clock = text(f"Current time: {datetime.fromtimestamp(time, UTC).isoformat(timespec='seconds')}")
         yield Request(time, claude_request([rules, clock], messages))
+
+
+def _ticket_inside_a_string(rng: random.Random, start: float) -> Iterator[Request]:
+    """One short line varies, and no marker can reach the rules below it."""
+    lines = [prose(rng, 50) for _ in range(80)]
+    for number in range(30):
+        system = "\n".join([*lines[:2], f"Ticket: req_{number}", *lines[2:]])
+        yield Request(start + 60 * number, claude_request(system, [{"role": "user", "content": prose(rng, 60)}]))
 
 
 def _document_questions(rng: random.Random, start: float) -> Iterator[Request]:

@@ -15,6 +15,7 @@ from .loopback import serve_asgi
 from .traffic import Scenario
 
 _HEADERS = {"authorization": "Bearer sk-demo"}
+_TEAM_HEADER = "x-team"
 
 
 @dataclass(frozen=True)
@@ -30,27 +31,34 @@ class Trial:
     results: list[Result] = field(default_factory=list)
 
 
-def run_trial(gateway: Gateway, settings: Settings, scenarios: Iterable[Scenario]) -> Trial:
-    """The middleware and the provider share a simulated clock, so hours of traffic take a second."""
-    trial, now = Trial(), 0.0
+@dataclass
+class Clock:
+    """Shared by the middleware and the provider, so that hours of traffic take a second."""
 
-    def clock() -> float:
-        return now
+    now: float = 0.0
 
+    def __call__(self) -> float:
+        return self.now
+
+
+def run_trial(gateway: Gateway, settings: Settings, scenarios: Iterable[Scenario], clock: Clock) -> Trial:
+    trial = Trial()
+    if settings is not None:
+        settings = {**settings, "clock": clock, "labels": {"team": _TEAM_HEADER}}
     upstream = ProviderApp(clock=clock)
     provider = upstream.provider
     with (
         serve_asgi(upstream) as upstream_url,
-        gateway(upstream_url, None if settings is None else {**settings, "clock": clock}, trial.results) as url,
+        gateway(upstream_url, settings, trial.results) as url,
         httpx.Client(base_url=url, headers=_HEADERS, timeout=30, trust_env=False) as client,
     ):
         for scenario in scenarios:
             uncached, read, bill = provider.uncached, provider.read, provider.bill
             for request in scenario.requests:
-                now = request.time
+                clock.now = request.time
                 if request.after_eviction:
                     provider.evict()
-                client.post(scenario.path, json=request.body).raise_for_status()
+                client.post(scenario.path, json=request.body, headers={_TEAM_HEADER: scenario.team}).raise_for_status()
             dollars = (provider.bill - bill) * _input_price(scenario.requests[0].body["model"])
             trial.bills[scenario.title] = Bill(provider.uncached - uncached, provider.read - read, dollars)
     return trial

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import ijson  # type: ignore[import-untyped]
+import ijson
 
 _DEEPEST = 100  # an export nests about 15 levels
 _SLICE = 2**16  # characters parsed at once, which bounds the list of events

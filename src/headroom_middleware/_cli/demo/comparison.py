@@ -1,6 +1,6 @@
 """Print what the three trials cost, and what the middleware noticed."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from rich.console import Group, RenderableType
@@ -13,10 +13,10 @@ from ..terminal import heading, new_table, numbers
 from .trial import Bill, Trial
 
 
-def report(without: Trial, fixed: Trial, adaptive: Trial) -> RenderableType:
+def comparison(without: Trial, fixed: Trial, adaptive: Trial) -> RenderableType:
     return Group(
         heading("Cache hit rate and modelled input cost, without and with the middleware"),
-        _comparison(without, fixed, adaptive),
+        _bills(without, fixed, adaptive),
         Text(
             'Hit rate is the share of prompt tokens read from the cache. "With" is the default, adaptive placement. '
             '"Fixed" always marks the same four places, and so also pays for writes that nobody reads. '
@@ -25,12 +25,10 @@ def report(without: Trial, fixed: Trial, adaptive: Trial) -> RenderableType:
         ),
         heading("Findings (without the middleware, all of these go unseen)"),
         _findings(adaptive.results),
-        heading("Why the remaining requests missed, and the modelled cost"),
-        _misses(adaptive.results),
     )
 
 
-def _comparison(without: Trial, fixed: Trial, adaptive: Trial) -> Table:
+def _bills(without: Trial, fixed: Trial, adaptive: Trial) -> Table:
     headers = "Hit rate\nwithout", "\nwith", "Cost\nwithout", "\nfixed", "\nwith", "\nchange"
     table = new_table("Traffic", *numbers(*headers))
     trials = without, fixed, adaptive
@@ -74,22 +72,3 @@ def _findings(results: Sequence[Result]) -> Table:
     for (kind, detail), count in seen.most_common():
         table.add_row(kind, str(count), Text(detail))
     return table
-
-
-def _misses(results: Sequence[Result]) -> Table:
-    by_cause: defaultdict[str, list[Result]] = defaultdict(list)
-    for result in results:
-        if result.miss_cause:
-            by_cause[result.miss_cause].append(result)
-    table = new_table(
-        Column("Cause", no_wrap=True), *numbers("Requests", "Tokens\nlost", "Cost"), "Advice on the costliest"
-    )
-    for cause, missed in sorted(by_cause.items(), key=lambda item: -_cost_lost(*item[1])):
-        tokens = sum(result.tokens_lost or 0 for result in missed)
-        advice = Text(max(missed, key=_cost_lost).advice or "")
-        table.add_row(cause, str(len(missed)), f"{tokens:,}", f"${_cost_lost(*missed):.3f}", advice)
-    return table
-
-
-def _cost_lost(*results: Result) -> float:
-    return sum(result.cost_lost or 0 for result in results)

@@ -22,6 +22,19 @@ VOLATILE = {
         "12/25/2026, 7:35:52 PM",
         "25.12.2026 19:35",
         "7:35 pm on Friday, December 25, 2026",
+        "19:35:52",
+        "7:35:52 PM",
+        "25 décembre 2026 à 19:35:52",
+        "25 décembre 2026 à 19h35",
+        "25. Dezember 2026 um 19:35",
+        "25 de diciembre de 2026, 19:35",
+        "25 декабря 2026 г., 19:35",
+        "2026年12月25日 星期五 19:35:52",
+        "2026年12月25日 19時35分",
+        "2026년 12월 25일 오후 7:35",
+        "2026. 12. 25. 19:35",
+        "25-12-2026 19:35",
+        "19:35 Uhr am 25. Dezember 2026",
     ],
     "uuid": [UUID, UUID.upper()],
     "jwt": [JWT],
@@ -55,6 +68,11 @@ def test_a_finding_has_a_kind_a_path_a_byte_offset_the_text_and_a_recommendation
         ("Fri Dec 25 2026 19:35:52 GMT+0000 (Coordinated Universal Time)", "timestamp"),
         ("It is Friday, December 25th, 2026 at 7pm.", "timestamp"),
         ("Friday 25 December 2026, 19:35", "timestamp"),
+        ("Local time: 3:07 PM", "timestamp"),
+        ("The current time is 19:30.", "timestamp"),
+        ("Be brief.\nTime (UTC): 00:00:07", "timestamp"),
+        ("Aktuelle Uhrzeit: 19:35", "timestamp"),
+        ("当前时间：19:35", "timestamp"),
         (f'{{"now":{NOW},"zone":"UTC"}}', "epoch"),
         (f"<now>{NOW}000</now>", "epoch"),
         (f"/tmp/run_{UUID}/out", "uuid"),
@@ -78,6 +96,9 @@ def test_values_are_found_as_programs_print_them(findings, system, kind):
         "Commit 9f86d08, colour #ffaa00, and 31 hex digits: 9f86d081884c7d659a2feaa0c55ad01.",
         "Long ago 1234567890, and far ahead 2234567890123.",
         f"order_id: {NOW}",
+        "Backups run at 03:00:00 and end by 23:59:59. The clip starts at 00:01:23. Closing time: 17:30. Use HH:MM:SS.",
+        "The card is 00:11:22:33:44:55 or ab:11:22:33:cd:ef, at 2001:db8::12:34:56.",
+        "Nous sommes le 25 décembre 2026. Ouvert de 9h00 à 17h30. 营业时间为9:00至17:30。",
         f'{{"order_number": "{NOW}", "phone": "{NOW}"}}',
     ],
 )
@@ -159,3 +180,8 @@ def test_half_a_megabyte_of_near_misses_is_scanned_and_findings_are_capped(findi
     """A scan that was quadratic would not come to an end."""
     found = findings(f"{JWT} {UUID} 1:00 {NOW} {'ab' * 16} " + unit * (2**19 // len(unit)) + "z")
     assert 4 <= len(found) <= 64
+
+
+def test_a_finding_keeps_only_the_ends_of_a_huge_value(findings):
+    (found,) = findings("a" * 100_000 + "b")
+    assert (len(found.text) < 2048, found.text[0], found.text[-1]) == (True, "a", "b")

@@ -1,4 +1,4 @@
-"""Find values in a system prompt that look as if they change from one request to the next."""
+"""Find values in a prompt that look as if they change from one request to the next."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,40 +8,19 @@ from string import ascii_lowercase, ascii_uppercase
 import regex
 
 from .._model.result import Finding
+from .clocks import english_times, other_times
 
 MAX_FINDINGS = 16  # for each request
 _MAX_NUMBERS = 256  # for each block: most long numbers will turn out to be no time
 _EPOCH_RANGE = 366 * 86400
+_MAX_TEXT = 2048  # of one finding, which a memo keeps
 
 Found = tuple[int, int, str]  # start, end and kind
-
-_MONTH = (
-    rb"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
-    rb"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\b\.?"
-)
-_DAY = rb"\d\d?(?:st|nd|rd|th)?"
-_DATE = (
-    rb"(?:%b {1,2}%b(?:,? \d{4})?|%b[ -](?:of )?%b(?:,?[ -]\d{4})?" % (_MONTH, _DAY, _DAY, _MONTH)
-    + rb"|\d\d?[/.]\d\d?[/.]\d{4}|\d\d?/\d\d?/\d\d|\d{4}[/-]\d\d?[/-]\d\d?)"
-)
-_SPACE = rb"(?: |\xe2\x80\xaf)?"  # browsers put a narrow no-break space before AM and PM
-_CLOCK = rb"(?:\d\d?:\d\d(?::\d\d)?(?:%b[ap]\.?m\b)?|\d\d?%b[ap]\.?m\b)" % (_SPACE, _SPACE)
-_WEEKDAY = rb"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
-# Every form is found from a digit. A date before the clock is looked back for.
-_TIMESTAMP = regex.compile(
-    rb"(?i)(?<!\d)(?=\d[\d:\xe2 ap])(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:[.,]\d{1,9})?)?(?:Z|[+-]\d\d(?::?\d\d)?)?"
-    rb"|\d{4}[01]\d[0-3]\dT\d{6}Z?"
-    rb"|(?=%b)(?:(?<=\b(%b),? (?:at |- |@ )?)%b|\b%b(?: [a-z]{3,4})?,? (?:on )?%b%b\b))"
-    % (_CLOCK, _DATE, _CLOCK, _CLOCK, _WEEKDAY, _DATE)
-)
 
 # Views of the text, in which a plain search finds the few places where a pattern can match. Every pattern is
 # anchored or bounded, so the scan is linear.
 _AS_DIGITS = bytes.maketrans(b"123456789" + ascii_uppercase.encode(), b"0" * 9 + ascii_lowercase.encode())
 _AS_HEX = bytes.maketrans(b"123456789abcdefABCDEF", b"0" * 21)
-_CLOCK_HINT = re.compile(rb"0(?::00|0t00|(?: |\xe2..)?[ap]\.?m)").search
-_DATE_HINTS = re.compile(rb"0/0|0\.0000|0000-0|0000t0|jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec").finditer
-_LONGEST_TIMESTAMP = 56
 
 _JWT = regex.compile(rb"(?<![\w-])eyJ[\w-]{4,}+\.[\w-]{4,}+\.[\w-]*+")
 _UUID = regex.compile(rb"(?i)(?<![0-9a-f])[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}(?![0-9a-f])")
@@ -61,6 +40,12 @@ _RECOMMENDATIONS = {
 }
 
 
+def may_hold_values(text: bytes) -> bool:
+    """Far quicker than `scan`. It misses only the rarer ways to write a time, such as "7 pm"."""
+    view = text.translate(_AS_HEX)
+    return b"0:00" in view or b"00000000" in view or b"eyJ" in view
+
+
 def scan(text: bytes, path: str) -> list[Finding]:
     """Every candidate in UTF-8 text, in order. Whether a number is a time depends on the clock: see `current`."""
     matches = [*_in_hexadecimal(text), *_in_digits(text)]
@@ -71,9 +56,16 @@ def scan(text: bytes, path: str) -> list[Finding]:
             # A place is known by how its line opens: what stands just before a value tends to vary with it.
             line = text.rfind(b"\n", covered, start) + 1 or line
             place = hash((path, kind, len(findings), text[line : min(start, line + 4)].translate(_AS_DIGITS)))
-            findings.append(Finding(kind, path, start, text[start:end].decode(), _RECOMMENDATIONS[kind], place))
+            findings.append(Finding(kind, path, start, _shortened(text, start, end), _RECOMMENDATIONS[kind], place))
             covered = end
     return findings
+
+
+def _shortened(text: bytes, start: int, end: int) -> str:
+    """Both ends are kept, since a token's start may stay the same when it rotates."""
+    if end - start <= _MAX_TEXT:
+        return text[start:end].decode(errors="replace")
+    return (text[start : start + _MAX_TEXT // 2] + b"..." + text[end - _MAX_TEXT // 4 : end]).decode()
 
 
 def _in_hexadecimal(text: bytes) -> Iterator[Found]:
@@ -85,13 +77,14 @@ def _in_hexadecimal(text: bytes) -> Iterator[Found]:
 
 def _in_digits(text: bytes) -> Iterator[Found]:
     view = text.translate(_AS_DIGITS)
-    yield from _first("timestamp", _timestamps(text, view))
+    for times in (english_times(text, view), other_times(text, view)):
+        yield from ((start, end, "timestamp") for start, end in islice(times, MAX_FINDINGS))
     numbers = (found for found in _at_runs(_EPOCH, text, view, 10) if not _is_labelled(text, found.start()))
     yield from _first("epoch", numbers, _MAX_NUMBERS)
 
 
 def _first(kind: str, matches: Iterable[regex.Match[bytes]], most: int = MAX_FINDINGS) -> list[Found]:
-    return [(found.start(found.lastindex or 0), found.end(), kind) for found in islice(matches, most)]
+    return [(found.start(), found.end(), kind) for found in islice(matches, most)]
 
 
 def _at_runs(pattern: regex.Pattern[bytes], text: bytes, view: bytes, shortest: int) -> Iterator[regex.Match[bytes]]:
@@ -104,19 +97,6 @@ def _at_runs(pattern: regex.Pattern[bytes], text: bytes, view: bytes, shortest: 
 
 def _is_labelled(text: bytes, start: int) -> bool:
     return bool(_LABELLED_NUMBER.match(text, max(0, start - 24), start))
-
-
-def _timestamps(text: bytes, digits: bytes) -> Iterator[regex.Match[bytes]]:
-    """Searches the stretches in which something like a date stands near something like a clock."""
-    start = end = 0
-    for date in _DATE_HINTS(digits) if _CLOCK_HINT(digits) else ():
-        near = max(0, date.start() - _LONGEST_TIMESTAMP), date.end() + _LONGEST_TIMESTAMP
-        if _CLOCK_HINT(digits, *near):
-            if near[0] > end:
-                yield from _TIMESTAMP.finditer(text, start, end)
-                start = near[0]
-            end = near[1]
-    yield from _TIMESTAMP.finditer(text, start, end)
 
 
 def current(candidates: Iterable[Finding], now: float) -> list[Finding]:

@@ -11,7 +11,9 @@ import brotli
 import pytest
 import zstandard
 
+from headroom_middleware._apis import APIS
 from headroom_middleware._wire.response.encodings import inflate_start
+from headroom_middleware._wire.response.tap import Tap
 from tests.support.conversations import (
     BEDROCK,
     CLAUDE,
@@ -176,6 +178,47 @@ def test_unreadable_usage_is_unknown_and_no_error(gateway, data, headers):
     outcome = ask(app, GPT4_CHAT, [data], headers)
     assert (counts(outcome), verdict(outcome), outcome.result.cost) == (UNKNOWN, "unknown", None)
     assert app.points("headroom.tokens") == app.points("headroom.errors") == []
+
+
+@pytest.mark.parametrize(
+    ("data", "content_type", "encoding", "why"),
+    [
+        (b"{}", "application/json", "compress", "encoding is not"),
+        *((b"\xff" * 64, "application/json", encoding, "encoding is corrupt") for encoding in PACKERS),
+        (zstandard.compress(b" " * 2**25), "application/json", "zstd", "inflates"),
+        (b"<html>", "text/html", "", "not whole JSON"),
+        (sse(CHAT_END)[:-8], "text/event-stream", "", "not whole JSON"),
+        (b"\xff" * 64, "application/vnd.amazon.eventstream", "", "frame"),
+    ],
+    ids=range(8),
+)
+def test_an_unreadable_response_says_why(data, content_type, encoding, why):
+    tap = Tap(APIS["openai_chat"], content_type, encoding)
+    tap.feed(data)
+    assert why in tap.close().unreadable
+
+
+def frame(payload, headers):
+    packed = b"".join(bytes([len(name)]) + name + b"\7" + len(value).to_bytes(2) + value for name, value in headers)
+    start = (len(packed) + len(payload) + 16).to_bytes(4) + len(packed).to_bytes(4)
+    start += zlib.crc32(start).to_bytes(4) + packed + payload
+    return start + zlib.crc32(start).to_bytes(4)
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        [(b":exception-type", b"throttlingException"), (b":message-type", b"exception")],
+        [(b":message-type", b"error"), (b":error-code", b"throttlingException"), (b":error-message", b"Slow down")],
+    ],
+    ids=["exception", "error"],
+)
+def test_converses_frames_and_a_failure_among_them(headers):
+    metadata = json.dumps({"usage": {"inputTokens": 10, "outputTokens": 7}}).encode()
+    tap = Tap(APIS["bedrock_converse"], "application/vnd.amazon.eventstream", "")
+    tap.feed(frame(metadata, [(b":event-type", b"metadata"), (b":message-type", b"event")]) + frame(b"{}", headers))
+    usage = tap.close()
+    assert (usage.input, usage.output, usage.error, usage.unreadable) == (10, 7, "throttlingException", None)
 
 
 def test_a_cut_stream_keeps_its_input_counts_but_not_the_placeholder_output(gateway):

@@ -34,13 +34,15 @@ class Tap:
             self._inflater = Inflater(encoding, self._framing.feed)
             self.feed = self._inflater.feed
         elif encoding not in PLAIN:
-            self.feed = ignore
+            self.feed, usage.unreadable = ignore, "its encoding is not gzip, deflate, Brotli or Zstandard"
 
     def close(self) -> Usage:
         usage = self.usage
         if self._inflater:
             self._inflater.close()
+            usage.unreadable = self._inflater.trouble
         self._framing.close()
+        usage.unreadable = usage.unreadable or self._framing.trouble
         return usage
 
 

@@ -38,7 +38,8 @@ _ANY_CLOCK_HINTS = re.compile(r"0(?::00|h00|時|时|点|시)".encode()).finditer
 _ANY_CLOCK = regex.compile(
     r"(?i)(?<![\w.]|[\da-f]{2}:(?=\d\d:\d\d:))(?<![\d:]:)(?:[01]?\d|2[0-3])"
     r"(?:[:h][0-5]\d(?P<seconds>:[0-5]\d(?:\.\d{1,9})?)?(?:%b[ap]\.?m\b)?|(?:時|时|点|시) ?[0-5]?\d(?:分|분))"
-    r"(?!\d|:[\da-f]{2})".encode() % _SPACE
+    r"(?!\d|:[\da-f]{2})".encode()
+    % _SPACE
 )
 _ANY_DATE = (
     r"(?:(?<!\d)\d\d?(?:\.|er|º)? (?:de |tháng )?(?:[a-z\x80-\xff]{3,24}|\d\d?(?=,| năm))\.?,? (?:del? |năm )?20\d\d"
@@ -46,16 +47,16 @@ _ANY_DATE = (
     r"|20\d\d\. ?(?:\d\d?\.|[a-z\x80-\xff]{3,24}) ?\d\d?\.?"
     r"|(?<!\d)\d\d?[-./] ?\d\d?[-./] ?20\d\d|20\d\d[-/]\d\d?[-/]\d\d?)"
 ).encode()
-_BETWEEN = rb"(?: ?[a-z]{1,2}\.| ?\xd0\xb3\.)?[^\d\n.;!?]{0,24}"  # a weekday, a word for "at", "г." after a year
+_BETWEEN = rb"(?: ?[a-z]{1,2}\.| ?\xd0\xb3\.)?[^\d\n.;!?]{0,24}"  # a short word for "year", a weekday, an "at"
 _DATE_BEFORE = regex.compile(rb"(?ri)%b%b" % (_ANY_DATE, _BETWEEN))
 _DATE_AFTER = regex.compile(rb"(?i)%b%b" % (_BETWEEN, _ANY_DATE))
-_SAID_TO_BE_NOW = regex.compile(
-    (
-        r"(?ri)(?:(?<![a-z])(?:now|currently|it is|it's|(?:current|local|server|system|the) time|clock"
-        r"|uhrzeit|aktuelle zeit|es ist|heure(?: actuelle| locale)?|il est|hora(?: actual| atual| local)?|son las"
-        r"|ora (?:attuale|locale)|huidige tijd)|(?:^|\n)time|当前时间|现在时间|现在是|現在時刻|現在の時刻|현재 시[간각]"
-        r"|(?:В|в)ремя|(?:С|с)ейчас)(?: \(?[a-z]{2,4}\)?)?(?: is| ist| est| es)?(?:[ :=>\"'*]|：){0,5}"
-    ).encode()
+_WORDS_FOR_NOW = (
+    r"(?<![a-z])(?:now|currently|it is|it's|(?:current|local|server|system|the) time|clock|uhrzeit|aktuelle zeit|es ist"
+    r"|heure(?: actuelle| locale)?|il est|hora(?: actual| atual| local)?|son las|ora (?:attuale|locale)|huidige tijd)"
+    r"|(?:^|\n)time|当前时间|现在时间|现在是|現在時刻|現在の時刻|현재 시간|현재 시각|Время|время|Сейчас|сейчас"
+).encode()
+_SAID_TO_BE_NOW = regex.compile(  # a zone may follow, and the colon may be a wide one
+    rb"(?ri)(?:%b)(?: \(?[a-z]{2,4}\)?)?(?: is| ist| est| es)?(?:[ :=>\"'*]|\xef\xbc\x9a){0,5}" % _WORDS_FOR_NOW
 )
 _SET_TIME = re.compile(rb"0?0:|\d\d?:[03]0:00|23:59:59")  # a duration, or a time that somebody chose
 _MAX_CLOCKS = 256  # in one text

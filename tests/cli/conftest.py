@@ -1,9 +1,15 @@
+import io
 import json
+import os
+from contextlib import redirect_stdout
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 
 from headroom_middleware._cli.main import main
+from tests.cli.traffic import ROWS, figures, jsonl
+from tests.support.servers import isolated_environment
 
 
 class Ran(NamedTuple):
@@ -32,3 +38,23 @@ def command(capsys, monkeypatch):
         return Ran(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def replay(command, tmp_path):
+    def run_on(content, *options, as_json=True):
+        path = tmp_path / "traffic.jsonl"
+        path.write_bytes(content if isinstance(content, bytes) else jsonl(content).encode())
+        return command("replay", path, *options, *["--json"] * as_json)
+
+    return run_on
+
+
+@pytest.fixture(scope="session")
+def clean(tmp_path_factory):
+    """The figures of the conversation in a plain file."""
+    path = tmp_path_factory.mktemp("clean") / "traffic.jsonl"
+    path.write_text(jsonl(ROWS), encoding="utf-8")
+    with patch.dict(os.environ, isolated_environment(), clear=True), redirect_stdout(io.StringIO()) as output:
+        status = main(["replay", str(path), "--json"])
+    return figures(Ran(status, output.getvalue(), ""))

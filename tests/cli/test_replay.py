@@ -11,49 +11,13 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
-from headroom_middleware._cli import records
-from headroom_middleware._cli.replay import log, timeline
+from headroom_middleware._cli import calls
+from headroom_middleware._cli.replay import timeline
+from headroom_middleware._cli.traffic import documents
 from tests.cli.processes import run, start
+from tests.cli.traffic import BODIES, ROWS, RULES, START, TIMES, conversation, figures, jsonl
 from tests.emulator.bodies import MARK, assistant, chat, claude, function, text, user, words
 from tests.support.servers import HOST
-
-START = 1_790_000_000
-RULES = "Größe " + words(2000)
-
-
-def conversation(build=claude, turns=4, **fields):
-    messages = [user(RULES)]
-    for turn in range(turns):
-        yield build(*messages, **fields)
-        messages += [assistant(f"answer {turn}"), user(words(500))]
-
-
-BODIES = list(conversation())
-TIMES = [START, START + 60, START + 120, START + 5000]  # the last comes after any lifetime
-ROWS = [{"time": time, "request": body} for time, body in zip(TIMES, BODIES, strict=True)]
-
-
-def jsonl(rows):
-    return "".join(f"{row if isinstance(row, str) else json.dumps(row, ensure_ascii=False)}\n" for row in rows)
-
-
-def figures(ran):
-    return {key: ran.json[key] for key in ("requests", "cost", "share", "losses", "skipped")}
-
-
-@pytest.fixture
-def replay(command, tmp_path):
-    def run_on(content, *options, as_json=True):
-        path = tmp_path / "traffic.jsonl"
-        path.write_bytes(content if isinstance(content, bytes) else jsonl(content).encode())
-        return command("replay", path, *options, *["--json"] * as_json)
-
-    return run_on
-
-
-@pytest.fixture
-def clean(replay):
-    return figures(replay(ROWS))
 
 
 def test_the_bills_follow_the_price_list(replay):
@@ -243,11 +207,15 @@ def test_an_empty_tool_does_not_end_the_run(replay):
 
 
 def test_a_line_over_the_limit_is_one_bad_line(replay, clean, monkeypatch):
-    for module in (log, records):
-        monkeypatch.setattr(module, "LONGEST_REQUEST", 20_000)
-    result = replay([claude(user("x" * 3_000_000)), "oops", *ROWS]).json
-    found = [(skipped["reason"], skipped["lines"]) for skipped in result["skipped"]]
-    assert found == [("longer than 20,000 characters", [1]), ("not JSON", [2])]
+    monkeypatch.setattr(documents, "LONGEST_TEXT", 30_000)
+    monkeypatch.setattr(calls, "_LONGEST_BODY", 20_000)
+    result = replay([claude(user("x" * 3_000_000)), "oops", claude(user("x" * 25_000)), *ROWS]).json
+    found = [(skipped["reason"].partition(";")[0], skipped["lines"]) for skipped in result["skipped"]]
+    assert found == [
+        ("longer than 30,000 characters", [1]),
+        ("not JSON", [2]),
+        ("the request is longer than 20,000 characters", [3]),
+    ]
     assert result["cost"] == clean["cost"]
 
 
@@ -262,9 +230,7 @@ def test_a_gzip_file_that_is_cut_short_gives_what_it_holds(replay):
     ("content", "message"),
     [
         ("", "it is empty"),
-        (json.dumps(ROWS), "jq -c '.[]'"),
-        (json.dumps(ROWS, indent=2), "jq -c '.[]'"),
-        (json.dumps(ROWS[0], indent=2), "pretty-printed"),
+        ('{\n"model": }', "entry 1: not JSON: Expecting value at line 2, column 10"),
         ('{"contents": []}', "line 1 is for an API that is not covered: Gemini"),
     ],
     ids=lambda value: value[:20],

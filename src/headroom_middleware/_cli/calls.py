@@ -3,11 +3,10 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import quote
 
 from .emulator import Api, Endpoint, find_endpoint
-from .records import Json, Record, Unreadable, holds_prompt
+from .records import Json, NotCovered, Record, Unreadable, holds_prompt, objects
 
 API_NAMES: dict[str, Api] = {
     "anthropic_messages": "anthropic_messages",
@@ -25,6 +24,7 @@ _PATHS: dict[Api, str] = {
 }
 _AZURE_PATH = "/openai/deployments/{model}/chat/completions"
 _MODEL_IN_PATH = ("bedrock_invoke", "vertex_predict")
+_LONGEST_BODY = 64 * 2**20  # Claude's API takes 32 MB
 _LONGEST_MODEL = 2048  # a Bedrock ARN
 
 _OTHER_PATHS = {
@@ -39,10 +39,6 @@ _CONVERSE_FIELDS = ("inferenceConfig", "toolConfig", "additionalModelRequestFiel
 _CHAT_FIELDS = ("max_completion_tokens", "response_format", "stream_options", "reasoning_effort", "functions")
 _CHAT_PARTS = ("image_url", "input_audio", "file")
 _CLAUDE_PARTS = ("tool_use", "tool_result", "image", "document")
-
-
-class NotCovered(Exception):
-    """A request to an API that the middleware leaves alone. The message names it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +58,9 @@ def api_name(api: Api) -> str:
 def stated_api(record: Record) -> Api | None:
     """The API that the path or the body gives away. A plain list of messages fits two, and gives None."""
     body, endpoint = record.body, _endpoint(record)
-    if other := None if endpoint else _other_api(record):
+    if record.api in API_NAMES and holds_prompt(body):
+        return API_NAMES[record.api]
+    if other := None if endpoint and endpoint.api in _PATHS else _other_api(record):
         raise NotCovered(other)
     if endpoint and endpoint.api == "bedrock_invoke" and not {"anthropic_version", "messages"} <= body.keys():
         raise NotCovered("Bedrock InvokeModel, other than Claude's Messages")
@@ -99,9 +97,12 @@ def as_call(record: Record, api: Api) -> Call:
         raise Unreadable(f'"model" is longer than {_LONGEST_MODEL:,} characters')
     path = (_AZURE_PATH if endpoint and endpoint.deployment else _PATHS[api]).format(model=quoted)
     try:
-        return Call(api, path, model, json.dumps(body).encode(), record.session)
+        encoded = json.dumps(body).encode()
     except RecursionError:
         raise Unreadable("nested too deeply") from None
+    if len(encoded) > _LONGEST_BODY and len(json.dumps(body, ensure_ascii=False)) > _LONGEST_BODY:
+        raise Unreadable(f"the request is longer than {_LONGEST_BODY:,} characters")
+    return Call(api, path, model, encoded, record.session)
 
 
 def _path(record: Record) -> str:
@@ -126,7 +127,7 @@ def _other_api(record: Record) -> str | None:
 
 
 def _dialect(body: Json) -> Api | None:
-    messages, tools = _objects(body["messages"]), _objects(body.get("tools"))
+    messages, tools = objects(body["messages"]), objects(body.get("tools"))
     kinds = [part.get("type") for part in _parts(body)]
     if "system" in body or any("input_schema" in tool for tool in tools) or any(k in _CLAUDE_PARTS for k in kinds):
         return "anthropic_messages"
@@ -142,8 +143,4 @@ def _dialect(body: Json) -> Api | None:
 
 
 def _parts(body: Json) -> list[Json]:
-    return [part for message in _objects(body.get("messages")) for part in _objects(message.get("content"))]
-
-
-def _objects(value: Any) -> list[Json]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    return [part for message in objects(body.get("messages")) for part in objects(message.get("content"))]

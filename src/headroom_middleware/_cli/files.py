@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from .messages import Trouble
 
 STANDARD_INPUT = "-"
-LONGEST_REQUEST = 64 * 2**20  # characters; Claude's API takes 32 MB
 DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError)  # what reading a broken file raises
 
 _GZIP = b"\x1f\x8b"

@@ -1,5 +1,7 @@
 """What a command says when it cannot go on, and how any text of the user's is made safe to print."""
 
+import re
+
 
 class Trouble(Exception):
     """Ends the command with this message and status 2."""
@@ -15,4 +17,8 @@ def clipped(text: str, length: int) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun if number == 1 else plural(noun)}"
+
+
+def plural(noun: str) -> str:
+    return re.sub("(?<![aeiou])y$", "ie", noun) + "s"

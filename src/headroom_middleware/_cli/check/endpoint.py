@@ -18,7 +18,7 @@ from headroom_middleware import HeadroomWSGIMiddleware
 from ..calls import API_NAMES, Call, as_call
 from ..in_process import send_through
 from ..messages import Trouble, clipped
-from ..records import Unreadable, find_record
+from ..records import Record, Unreadable
 from ..settings import OFFLINE
 from .dialects import DIALECTS, Probe
 from .key import find_key
@@ -78,7 +78,7 @@ class Endpoint:
 
     def call(self, probe: Probe) -> Call:
         """The probe as the middleware would receive it."""
-        record = find_record({"model": self.model, "request": self._dialect.body(probe, self.model)})
+        record = Record(self._dialect.body(probe, self.model), self.model)
         try:
             return as_call(record, API_NAMES[self.api])
         except Unreadable as error:

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import parse_qs
 
 from .claude import is_prewarm
-from .endpoints import Endpoint, find_served_endpoint
+from .endpoints import Endpoint, find_endpoint
 from .provider import Provider
 from .replies import FORMATS
 from .replies.common import WORDS, Call, Reply, json_reply
@@ -62,7 +62,7 @@ class ProviderApp:
         if self._record:
             headers = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in scope["headers"]}
             self.received.append(Received(scope["path"], query, headers, body))
-        if scope["method"] == "POST" and (endpoint := find_served_endpoint(scope["path"])):
+        if scope["method"] == "POST" and (endpoint := find_endpoint(scope["path"])):
             reply = await self._answer(endpoint, query, body)
         else:
             reply = json_reply({"type": "error", "error": {"type": "not_found_error", "message": "Not found"}}, 404)

@@ -28,12 +28,6 @@ class Endpoint:
 
 
 def find_endpoint(path: str) -> Endpoint | None:
-    """The endpoint, if it is one that the commands replay."""
-    endpoint = find_served_endpoint(path)
-    return None if endpoint and endpoint.api in ("bedrock_converse", "gemini_generate") else endpoint
-
-
-def find_served_endpoint(path: str) -> Endpoint | None:
     for api, pattern in _PATHS.items():
         if found := pattern.search(unquote(path)):
             named = found.groupdict()

@@ -13,7 +13,9 @@ def add_command(commands: Commands) -> None:
         "and whether the middleware would absorb it.",
         epilog="The exit status is 0 if B has the same prefix as A or extends it, 1 if they differ, and 2 for trouble.",
     )
-    explain.add_argument("a", metavar="A.json", help="the earlier request body, or - for standard input")
+    explain.add_argument(
+        "a", metavar="A.json", help="the earlier request: a file, - for standard input, or LOG#N for an entry"
+    )
     explain.add_argument("b", metavar="B.json", help="the later one")
     explain.add_argument(
         "--api", choices=_APIS, metavar="API", help=f"one of {', '.join(_APIS)} (default: worked out from the bodies)"

@@ -5,14 +5,15 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..calls import API_NAMES, NotCovered, api_name, as_call, likely_api, stated_api
+from ..calls import API_NAMES, api_name, as_call, likely_api, stated_api
 from ..core import lay_out
 from ..emulator import Api
-from ..files import DAMAGE, LONGEST_REQUEST, STANDARD_INPUT, describe_damage, label, open_source
+from ..files import STANDARD_INPUT, label
 from ..messages import Trouble
-from ..records import Record, Unreadable, find_record, parse
+from ..records import NotCovered, Record, Unreadable
 from ..terminal import open_console
 from .comparison import Side, compare
+from .reading import read_request
 from .report import as_json, report
 
 
@@ -37,26 +38,15 @@ def run(arguments: argparse.Namespace) -> int:
 def _blaming(name: str) -> Iterator[None]:
     try:
         yield
-    except DAMAGE as error:
-        raise Trouble(f"{label(name)}: {describe_damage(error)}") from None
     except NotCovered as error:
         raise Trouble(f"{label(name)}: the middleware does not cover this API ({error})") from None
     except Unreadable as error:
-        raise Trouble(f"{label(name)}: {error}{_detail(error.__cause__)}") from None
-
-
-def _detail(cause: BaseException | None) -> str:
-    if not isinstance(cause, json.JSONDecodeError):
-        return ""
-    if not cause.doc.strip():
-        return ": it is empty"
-    hint = ". Give one request a file; replay reads logs" if cause.msg == "Extra data" else ""
-    return f": {cause.msg.removesuffix(' at')} at line {cause.lineno}, column {cause.colno}{hint}"
+        raise Trouble(f"{label(name)}: {error}") from None
 
 
 def _read(name: str) -> Record:
-    with _blaming(name), open_source(name) as source:
-        return find_record(parse(source.text.read(LONGEST_REQUEST + 1)))
+    with _blaming(name):
+        return read_request(name)
 
 
 def _common_api(records: list[tuple[str, Record]]) -> Api:
@@ -77,4 +67,4 @@ def _side(name: str, record: Record, api: Api) -> Side:
     with _blaming(name):
         call = as_call(record, api)
         body = {**record.body, "model": call.model}
-        return Side(body, *lay_out(call))
+        return Side(body, *lay_out(call), record.caveats)

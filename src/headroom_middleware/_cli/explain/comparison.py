@@ -24,6 +24,7 @@ class Side:
     body: Json
     sent: Layout
     sorted: Layout
+    caveats: tuple[str, ...]  # of the log that it came from
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def compare(a: Side, b: Side) -> Comparison:
             differences = [_absorbed(first, remaining), *filter(None, [remaining])]
     extends = 0 < len(a.sent.history) < len(b.sent.history)
     relation: Literal["same", "extends", "differs"] = "differs" if differences else "extends" if extends else "same"
-    return Comparison(relation, _tokens(b.sent.blocks), differences, _notes(a.sent, b.sent, first))
+    notes = [*dict.fromkeys(a.caveats + b.caveats), *_notes(a.sent, b.sent, first)]
+    return Comparison(relation, _tokens(b.sent.blocks), differences, notes)
 
 
 def _absorbed(first: Difference, remaining: Difference | None) -> Difference:

@@ -15,6 +15,7 @@ from ..terminal import open_console
 from .arms import ARMS, Arm
 from .log import read_log
 from .report import report
+from .sessions import Sessions
 from .skipped import Skipped
 from .summary import as_json
 from .timeline import Timeline
@@ -26,16 +27,18 @@ def run(arguments: argparse.Namespace) -> int:
         raise Trouble("name a traffic file, or pipe one in")
     aliases = model_aliases()
     arms = {name: Arm(settings, aliases) for name, settings in ARMS.items()}
-    totals, skipped, timeline = Totals(), Skipped(), Timeline(arguments.gap)
+    totals, skipped, sessions, timeline = Totals(), Skipped(), Sessions(), Timeline(arguments.gap)
     with open_source(arguments.traffic) as source, _progress() as progress:
         task = progress.add_task("", total=source.size, requests=0)
-        for now, entry in timeline.in_order(read_log(source.text, skipped)):
+        for now, entry in timeline.in_order(sessions.counting(read_log(source.text, skipped))):
+            call = sessions.call_of(entry)
             try:
-                outcomes = {name: arm.send(entry.call, now) for name, arm in arms.items()}
+                outcomes = {name: arm.send(call, now) for name, arm in arms.items()}
             except Refused as refusal:
                 skipped.add("refused", str(refusal), entry.line)
             else:
-                totals.add(entry.call.model, outcomes)
+                totals.add(call.model, outcomes)
+                totals.caveats.update(entry.caveats)
             progress.update(task, completed=source.position * timeline.share_done, requests=totals.requests)
 
     if not totals.requests:

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..messages import clipped, counted
+from ..messages import clipped, counted, plural
 from ..terminal import dollars, heading, new_table, numbers, plain
 from .arms import ARMS
 from .skipped import Skipped
@@ -15,7 +15,6 @@ from .timeline import Timeline
 from .totals import NO_CACHING, Bill, Loss, Totals
 
 _TITLES = {"as_sent": "As sent", "fixed": "Fixed placement", "adaptive": "Adaptive placement (default)"}
-_KINDS = {"bad": "bad", "not_covered": "not covered", "refused": "refused"}
 _MOST_ROWS = 5
 _MOST_MODELS = 8
 _MOST_LINES = 10
@@ -30,7 +29,7 @@ def _sections(totals: Totals, skipped: Skipped) -> Iterator[RenderableType]:
     left_out = sum(group.count for group in skipped.groups)
     yield Text(
         f"Replayed {counted(totals.requests, 'request')} with about {totals.tokens:,} input tokens."
-        + (f" Skipped {counted(left_out, 'line')}." if left_out else "")
+        + (f" Skipped {counted(left_out, skipped.unit)}." if left_out else "")
     )
     yield from (heading("Modelled input bill"), _overall(totals))
     if len(bills := totals.bills) > 1:
@@ -42,7 +41,7 @@ def _sections(totals: Totals, skipped: Skipped) -> Iterator[RenderableType]:
     if totals.volatile:
         yield from (heading("Values in the system prompt that look volatile"), _volatile(totals))
     if left_out:
-        yield from (heading("Skipped lines"), _skipped(skipped))
+        yield from (heading(f"Skipped {plural(skipped.unit)}"), _skipped(skipped))
 
 
 def _overall(totals: Totals) -> Table:
@@ -93,9 +92,9 @@ def _volatile(totals: Totals) -> Table:
 
 
 def _skipped(skipped: Skipped) -> Table:
-    table = new_table(Column("Kind", no_wrap=True), *numbers("Count"), Column("Reason", overflow="fold"), "Lines")
+    table = new_table(Column("Kind", no_wrap=True), *numbers("Count"), Column("Reason", overflow="fold"), "At")
     for group in skipped.groups:
         named = group.lines[: _MOST_LINES if group.kind != "not_covered" else 3]
         lines = ", ".join(map(str, named)) + (", ..." if group.count > len(named) else "")
-        table.add_row(_KINDS[group.kind], f"{group.count:,}", plain(group.reason), lines)
+        table.add_row(group.kind.replace("_", " "), f"{group.count:,}", plain(group.reason), lines)
     return table

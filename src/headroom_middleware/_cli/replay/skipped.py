@@ -7,11 +7,17 @@ from typing import Literal
 
 from ..messages import clipped
 
-Kind = Literal["bad", "not_covered", "refused"]
+Kind = Literal["bad", "not_covered", "not_billed", "refused"]
 
 _MOST_REASONS = 20  # of each kind
 _MOST_LINES = 100  # named for each reason
 _LONGEST_REASON = 200
+_VERBS = {
+    "bad": "",
+    "not_covered": " is for an API that is not covered",
+    "not_billed": " was not billed",
+    "refused": " would be refused",
+}
 
 
 @dataclass
@@ -24,12 +30,17 @@ class Group:
 
 class Skipped:
     def __init__(self) -> None:
+        self.counts_entries = False  # the file holds lists, so its numbers are not those of lines
         self._groups: dict[tuple[Kind, str], Group] = {}
         self._reasons: Counter[Kind] = Counter()
 
     @property
     def groups(self) -> list[Group]:
         return sorted(self._groups.values(), key=lambda group: (group.kind, group.lines[0]))
+
+    @property
+    def unit(self) -> str:
+        return "entry" if self.counts_entries else "line"
 
     def add(self, kind: Kind, reason: str, line: int) -> None:
         key = kind, clipped(reason, _LONGEST_REASON)
@@ -45,5 +56,4 @@ class Skipped:
         group = min(self._groups.values(), key=lambda group: group.lines[0], default=None)
         if group is None:
             return None
-        verb = {"bad": "", "not_covered": " is for an API that is not covered", "refused": " would be refused"}
-        return f"line {group.lines[0]}{verb[group.kind]}: {group.reason}"
+        return f"{self.unit} {group.lines[0]}{_VERBS[group.kind]}: {group.reason}"

@@ -27,7 +27,8 @@ def notes(totals: Totals, timeline: Timeline) -> list[str]:
         f"The middleware could not read {counted(requests, 'request')} ({reason}), and changed nothing there."
         for reason, requests in totals.unread.items()
     ]
-    return [*timeline.notes(), *unread, *([pricing] if unpriced else []), *environment_notes(), _METHOD]
+    caveats = [f"{caveat} ({counted(requests, 'request')})" for caveat, requests in totals.caveats.items()]
+    return [*caveats, *timeline.notes(), *unread, *([pricing] if unpriced else []), *environment_notes(), _METHOD]
 
 
 def as_json(totals: Totals, skipped: Skipped, timeline: Timeline) -> Json:

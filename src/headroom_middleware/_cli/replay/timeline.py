@@ -29,7 +29,7 @@ class Timeline:
         window: list[tuple[float, int, Entry]] = []
         held = 0
         for moment, entry in self._timed(entries):
-            heapq.heappush(window, (moment, entry.line, entry))
+            heapq.heappush(window, (moment, self._read, entry))
             self._read, held = self._read + 1, held + len(entry.call.body)
             while len(window) > _WINDOW_REQUESTS or held > _WINDOW_BYTES:
                 held -= len(window[0][2].call.body)

@@ -45,6 +45,7 @@ class Totals:
         self.tokens = 0
         self._read: Counter[str] = Counter()
         self.unread: Counter[str] = Counter()  # requests that the middleware could not read, by its reason
+        self.caveats: Counter[str] = Counter()  # requests, by what their log leaves in doubt
         self.volatile: Counter[tuple[str, str]] = Counter()  # requests, by kind and path
         self._bills: dict[tuple[str, bool], Bill] = {}
         self._losses: dict[str, dict[tuple[str, str | None], Loss]] = {arm: {} for arm in ARMS}

@@ -1,0 +1,278 @@
+"""Other programs' logs: each gives what the same requests give in a plain file, or says why it cannot."""
+
+import base64
+import csv
+import io
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.cli.traffic import BODIES, ROWS, RULES, START, TIMES, conversation, figures, jsonl
+from tests.emulator.bodies import MARK, assistant, chat, claude, function, text, user
+
+BEDROCK_MODEL = "anthropic.claude-sonnet-4-5-20250929-v1:0"
+
+
+def iso(time):
+    return f"{datetime.fromtimestamp(time, UTC):%FT%T.000Z}"
+
+
+def har_entry(time, body, url="https://gateway.example/v1/messages?beta=true", method="POST", status=200, **posted):
+    posted = {"mimeType": "application/json", "text": json.dumps(body), **posted}
+    request = {"method": method, "url": url, "headers": [], "postData": posted}
+    return {"startedDateTime": iso(time), "time": 1500.5, "request": request, "response": {"status": status}}
+
+
+def har(entries):
+    return {"log": {"version": "1.2", "creator": {"name": "a proxy"}, "pages": [], "entries": entries}}
+
+
+def spend_row(time, body, **fields):
+    own = {"litellm_call_id": f"call-{time}", "metadata": {"endpoint": "https://gateway.example", "seen": time}}
+    return {
+        "request_id": f"msg-{time}",
+        "call_type": "anthropic_messages",
+        "startTime": str(datetime.fromtimestamp(time, UTC)),
+        "model": body["model"],
+        "model_id": "4b1e",
+        "messages": "{}",
+        "session_id": f"made-up-{time}",
+        "cache_hit": "None",
+        "status": "success",
+        "proxy_server_request": json.dumps(body | own | {"model": "smart"}),
+    } | fields
+
+
+def payload(time, body, call_type="anthropic_messages", **fields):
+    parameters = {key: value for key, value in body.items() if key not in ("model", "messages", "input", "system")}
+    system = [{"role": "system", "content": body["system"]}] if "system" in body else []
+    return {
+        "trace_id": f"made-up-{time}",
+        "session_id": "",
+        "call_type": call_type,
+        "startTime": float(time),
+        "model": body["model"],
+        "messages": system + (body.get("messages") or body["input"]),
+        "model_parameters": parameters,
+        "status": "success",
+    } | fields
+
+
+def event(time, body):
+    """CloudWatch's time is when it got the line."""
+    return {"timestamp": (START + 9000) * 1000, "message": json.dumps({"time": time, "request": body})}
+
+
+def each(wrap):
+    return list(map(wrap, TIMES, BODIES))
+
+
+def as_csv(rows, **options):
+    writer = csv.DictWriter(file := io.StringIO(), rows[0], **options)
+    writer.writeheader()
+    writer.writerows(rows)
+    return file.getvalue()
+
+
+def insights_row(time, body):
+    return [{"field": "@timestamp", "value": iso(time)[:-1]}, {"field": "@message", "value": json.dumps(body)}]
+
+
+def in_base64(time, body):
+    return har_entry(time, body, text=base64.b64encode(json.dumps(body).encode()).decode(), encoding="base64")
+
+
+FILES = {
+    "array": json.dumps(ROWS),
+    "pretty array": "\n" + json.dumps(ROWS, indent=2),
+    "array with an item a line": "[" + ",\n".join(map(json.dumps, ROWS)) + "]",
+    "pretty objects": "\n".join(json.dumps(row, indent=0) for row in ROWS),
+    "joined files": "".join("\ufeff" + jsonl([row]) for row in ROWS),
+    "HAR entries": jsonl(each(har_entry)),
+    "HAR": json.dumps(har(each(har_entry))),
+    "pretty HAR": json.dumps(har(each(in_base64)), indent=2),
+    "spend log": jsonl(each(spend_row)),
+    "spend API": json.dumps({"data": each(spend_row)[::-1], "total": 4, "page": 1}),
+    "spend log as CSV": as_csv(each(spend_row)),
+    "payloads": jsonl(each(payload)),
+    "wrapped payloads": jsonl({"payload": row} for row in each(payload)),
+    "payloads as messages": jsonl({"message": json.dumps(row)} for row in each(payload)),
+    "CloudWatch events": json.dumps({"events": each(event), "nextToken": "n"}, indent=4),
+    "CloudWatch subscription": "".join(json.dumps({"logEvents": [row]}) for row in each(event)),
+    "CloudWatch export": jsonl(each(lambda time, body: f"{iso(time)} INFO {json.dumps(body)}")),
+    "CloudWatch as CSV": as_csv(each(event), delimiter=";"),
+    "Insights": json.dumps({"results": each(insights_row), "status": "Complete"}),
+    "Insights' console": json.dumps(each(lambda time, body: {"@timestamp": iso(time), "@message": body})),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_each_kind_of_log_gives_the_same_figures(replay, clean, kind):
+    assert figures(replay(FILES[kind].encode())) == clean
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_explain_picks_entries_from_each(command, tmp_path, kind):
+    (path := tmp_path / "log").write_text(FILES[kind].lstrip("\n"), encoding="utf-8")
+    earlier, later = (4, 3) if kind == "spend API" else (1, 2)
+    earlier, later = (2, 3) if "CSV" in kind else (earlier, later)
+    assert command("explain", f"{path}#{earlier}", f"{path}#{later}", "--json").json["relation"] == "extends"
+
+
+def for_bedrock(body):
+    return {"anthropic_version": "bedrock-2023-05-31", "max_tokens": 9, "messages": body["messages"]}
+
+
+def invocation(time, body, **fields):
+    logged = {"inputContentType": "application/json", "inputBodyJson": for_bedrock(body)}
+    return {"timestamp": iso(time), "operation": "InvokeModel", "modelId": BEDROCK_MODEL, "input": logged} | fields
+
+
+def test_bedrocks_invocation_log_in_cloudwatch(replay, clean):
+    result = replay({"timestamp": 1, "message": json.dumps(row)} for row in each(invocation)).json
+    assert (result["share"], result["models"][0]["model"]) == (clean["share"], BEDROCK_MODEL)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        jsonl({"custom_id": "c", "params": body} for body in BODIES),
+        json.dumps({"requests": [{"custom_id": "c", "params": body} for body in BODIES]}, indent=2),
+        jsonl({"custom_id": "c", "method": "POST", "url": "/v1/chat/completions", "body": body} for body in BODIES),
+        jsonl({"recordId": "r", "modelInput": for_bedrock(body), "modelOutput": BODIES[0]} for body in BODIES),
+    ],
+    ids=["Anthropic's lines", "Anthropic's body", "OpenAI", "Bedrock"],
+)
+def test_a_batch_is_replayed_as_ordinary_calls_and_says_so(replay, file):
+    result = replay(file.encode()).json
+    assert result["cost"] == replay(BODIES).json["cost"]
+    assert "A real batch is cheaper" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("body", "call_type"),
+    [
+        (claude(user("Hello"), system=[text(RULES, MARK)], tools=[{"name": "a"}]), "anthropic_messages"),
+        (chat(user(RULES), tools=[function("a")]), "acompletion"),
+        (claude(user(RULES), tools=[function("a")]), "completion"),
+        ({"model": "gpt-5", "instructions": RULES, "input": [user("Hello")], "tools": [{"name": "a"}]}, "aresponses"),
+    ],
+)
+def test_a_payload_is_put_together_again(command, tmp_path, body, call_type):
+    (tmp_path / "a").write_text(json.dumps(body))
+    (tmp_path / "b").write_text(json.dumps(payload(START, body, call_type)))
+    result = command("explain", tmp_path / "a", tmp_path / "b", "--json").json
+    assert (result["relation"], result["notes"]) == ("same", [])
+
+
+def drifts(ran):
+    return [(loss["path"], loss["requests"]) for loss in ran.json["losses"]["fixed"] if loss["cause"] == "drift"]
+
+
+@pytest.mark.parametrize("wrap", [spend_row, payload])
+def test_ids_that_litellm_made_up_hide_no_drift(replay, wrap):
+    bodies = [body | {"system": f"Now: {iso(START + turn)}\n{RULES}"} for turn, body in enumerate(BODIES)]
+    assert drifts(replay(wrap(START + turn, body) for turn, body in enumerate(bodies))) == [("system", 3)]
+
+
+def test_a_callers_own_id_is_kept(replay):
+    bodies = [claude(user(opening), assistant("a"), user("b"), system=RULES * 2) for opening in (RULES, "Other.")]
+    expected = figures(replay({"time": START, "session_id": "s", "request": body} for body in bodies))
+    assert figures(replay(spend_row(START, body, session_id="s") for body in bodies)) == expected
+    entries = [har_entry(START, body) for body in bodies]
+    for entry in entries:
+        entry["request"]["headers"] = [{"name": "X-Session-Id", "value": "s"}]
+    assert figures(replay(entries)) == expected != figures(replay(har_entry(START, body) for body in bodies))
+
+
+CUT = "Rules... (litellm_truncated skipped 753 chars. Truncation is a DB storage safeguard.) ...end"
+IN_S3 = {"inputBodyS3Path": "s3://logs/data/1_input.json.gz"}
+WITHOUT_BODY = {"startedDateTime": iso(START), "request": {"method": "POST", "url": "https://a.example/v1/messages"}}
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "reason"),
+    [
+        (spend_row(START, claude(user(CUT))), "bad", "MAX_STRING_LENGTH_PROMPT_IN_DB"),
+        (spend_row(START, BODIES[0], proxy_server_request="{}"), "bad", "store_prompts_in_spend_logs"),
+        (spend_row(START, BODIES[0], proxy_server_request={}, messages={}), "bad", "store_prompts_in_spend_logs"),
+        (spend_row(START, claude(user("redacted-by-litellm"))), "bad", "turn_off_message_logging"),
+        (payload(START, claude(user("redacted-by-litellm"))), "bad", "turn_off_message_logging"),
+        (payload(START, BODIES[0], messages="[{'ro...truncated by litellm, this logger does not"), "bad", "cut the"),
+        (payload(START, BODIES[0], messages=None), "bad", "no messages"),
+        (payload(START, BODIES[0], "agenerate_content"), "bad", "leaves out a Gemini request's system prompt"),
+        (payload(START, BODIES[0], "aembedding"), "not_covered", "aembedding"),
+        (payload(START, BODIES[0], status="failure"), "not_billed", "failed"),
+        (spend_row(START, BODIES[0], cache_hit="True"), "not_billed", "its own cache"),
+        (har_entry(START, BODIES[0], status=429), "not_billed", "429"),
+        (har_entry(START, BODIES[0], method="OPTIONS"), "not_covered", "no model calls"),
+        (har_entry(START, {"input": "shoes"}, "https://shop.example/search"), "not_covered", "no model calls"),
+        (har_entry(START, BODIES[0], "https://a.example/v1/messages/count_tokens"), "not_covered", "token counting"),
+        (har_entry(START, BODIES[0], text='{"model": "cl'), "bad", "cut short"),
+        (WITHOUT_BODY, "bad", "without its request body"),
+        (invocation(START, BODIES[0], errorCode="ThrottlingException"), "not_billed", "failed"),
+        (invocation(START, BODIES[0], input=IN_S3), "bad", "in S3"),
+        ({"timestamp": "1.79E+12", "message": json.dumps(BODIES[0])}, "bad", "1.79E+12"),
+        ({"timestamp": START, "message": "START RequestId: 7"}, "bad", "no request body"),
+        ({"custom_id": "c", "result": {"type": "succeeded", "message": {"content": []}}}, "bad", "no request body"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_entry_that_is_not_a_whole_billed_request_is_named(replay, line, kind, reason):
+    result = replay([line, ROWS[0]]).json
+    [skipped] = result["skipped"]
+    assert (result["requests"], skipped["kind"], skipped["lines"]) == (1, kind, [1])
+    assert reason in skipped["reason"]
+
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,[base64_data truncated: 1.2MB]"}}
+
+
+@pytest.mark.parametrize(
+    ("line", "caveat"),
+    [
+        (payload(START, BODIES[0]), "can leave out the system prompt"),
+        (payload(START, chat(user([IMAGE])), "acompletion"), "only the size of an image"),
+        (spend_row(START, claude(user("The latest turn")), prompt_tokens=40_000), "far more tokens than the log holds"),
+        (spend_row(START, BODIES[0], proxy_server_request="{}", messages=[user("Hello")]), "the messages alone"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_a_log_may_have_left_out_is_said(replay, command, tmp_path, line, caveat):
+    assert caveat in replay([line]).json["notes"][0]
+    assert caveat in command("explain", *[tmp_path / "traffic.jsonl"] * 2).prose
+
+
+def test_a_line_that_only_resembles_another_log_is_read_as_before(replay, clean):
+    extras = {"message": 'POST {"slow": true}', "events": [{"name": "retry"}], "status": 500}
+    assert figures(replay(row | extras for row in ROWS)) == clean
+
+
+def test_entries_are_numbered_in_a_list(replay):
+    entries = [har_entry(START, {}, "https://a.example/logo.png", "GET"), *each(har_entry)]
+    file = json.dumps(har([*entries, entries[0]]), indent=2).encode()
+    assert replay(file).json["skipped"][0]["lines"] == [1, 6]
+    assert "Skipped 2 entries." in replay(file, as_json=False).output
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(("missing", "requests"), [(1, 4), (100, 3)])
+def test_an_array_that_is_cut_short_gives_what_it_holds(replay, indent, missing, requests):
+    result = replay(json.dumps(ROWS, indent=indent)[:-missing].encode()).json
+    assert (result["requests"], result["skipped"][0]["lines"]) == (requests, [requests + 1])
+
+
+def test_a_first_line_that_is_cut_short_does_not_make_the_file_one_document(replay, clean):
+    result = replay(['{"request": ', *ROWS]).json
+    assert (result["cost"], result["skipped"][0]["lines"]) == (clean["cost"], [1])
+
+
+def test_explain_finds_the_one_model_call_in_a_har_file_and_asks_which_of_several(command, tmp_path):
+    logo = har_entry(START, {}, "https://a.example/logo.png", "GET")
+    one, several = tmp_path / "one.har", tmp_path / "several.har"
+    one.write_text(json.dumps(har([logo, har_entry(START, next(conversation()), status=500), logo])))
+    several.write_text(json.dumps(har([logo, *each(har_entry)])))
+    assert command("explain", one, f"{several}#3", "--json").json["relation"] == "extends"
+    assert "several entries (2, 3, 4, 5)" in command("explain", one, several).errors
+    assert "no line or entry 9" in command("explain", one, f"{several}#9").errors

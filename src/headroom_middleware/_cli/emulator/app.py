@@ -56,6 +56,8 @@ class ProviderApp:
         self._aliases = aliases or {}
 
     async def __call__(self, scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await _acknowledge_lifespan(receive, send)
         if scope["type"] != "http" or (body := await _read_body(receive)) is None:
             return
         query = scope.get("query_string", b"").decode("latin-1")
@@ -97,6 +99,13 @@ class ProviderApp:
             if self.between_chunks:
                 await self.between_chunks()
         await send({"type": "http.response.body", "body": last, "more_body": False})
+
+
+async def _acknowledge_lifespan(receive: Receive, send: Send) -> None:
+    """Hypercorn on trio does not start an app that ignores these."""
+    for stage in ("startup", "shutdown"):
+        await receive()
+        await send({"type": f"lifespan.{stage}.complete"})
 
 
 async def _read_body(receive: Receive) -> bytes | None:

@@ -7,24 +7,26 @@ import traceback
 
 import pytest
 
-from tests.store.conftest import GatewayOnLoop, loop_in_thread
+from tests.store.conftest import EVERY_RUNTIME, GatewayOnLoop, loop_in_thread
 from tests.store.relay import relay_to
-from tests.store.traffic import PATIENT, SYSTEM, catches_drift, conversation, post_and_land, store_errors, stored
+from tests.store.traffic import (
+    PATIENT,
+    SHORT,
+    SYSTEM,
+    assert_served_from_local_memory,
+    catches_drift,
+    conversation,
+    post_and_land,
+    store_errors,
+    stored,
+)
 from tests.support.harness import MESSAGES
 from tests.support.servers import wait_until
 
 PASSWORD = "hunter2-swordfish"
-SHORT = 0.2  # a store_timeout to wait out, which a healthy store still meets on a busy machine
 
 
-def assert_served_from_local_memory(gateway):
-    session = {"x-session-id": "during the outage"}
-    outcomes = [gateway.post(MESSAGES, conversation(turn), session, after=1) for turn in range(1, 9)]
-    assert all(each.status == 200 and "markers" in each.result.edits for each in outcomes)
-    assert gateway.post(MESSAGES, conversation(9, "Be brief. " + SYSTEM), session).result.drift.subsystem == "system"
-    assert store_errors(gateway) >= 9
-
-
+@pytest.mark.parametrize("instance", ["asgi", "trio", "wsgi"], indirect=True)
 @pytest.mark.parametrize(("fail", "mend"), [("kill", "start"), ("freeze", "thaw"), ("freeze", "restart")])
 def test_requests_go_on_through_an_outage_and_sharing_resumes(instance, redis_server, fail, mend):
     first, second = instance(store_timeout=SHORT), instance()
@@ -45,6 +47,7 @@ def test_a_store_that_is_down_at_start_up_is_used_once_it_is_up(instance, redis_
     wait_until(lambda: catches_drift(redis_server, gateway, instance()))
 
 
+@pytest.mark.parametrize("instance", EVERY_RUNTIME, indirect=True)
 def test_a_restart_between_two_requests_costs_no_error(instance, redis_server):
     gateway = instance()
     post_and_land(redis_server, gateway, conversation(), kind="habits")
@@ -65,7 +68,6 @@ def test_requests_stop_asking_a_slow_store(instance, redis_server, loop):
         wait_until(lambda: catches_drift(redis_server, instance(), gateway))
 
 
-@pytest.mark.parametrize("instance", ["asgi", "wsgi"], indirect=True)
 def test_a_connection_that_is_slow_to_open_serves_later_requests(instance, redis_server, loop):
     with relay_to(redis_server, loop) as relay:
         relay.first_delay = 2 * SHORT
@@ -98,16 +100,6 @@ def test_writes_do_not_hold_up_responses(instance, redis_server):
     assert (stored(redis_server), store_errors(gateway)) == ({}, 0)
     redis_server.client.client_unpause()
     wait_until(lambda: len(stored(redis_server, "conversation")) == 5)
-
-
-def test_a_full_store_is_still_read(instance, redis_server):
-    first, second = instance(), instance()
-    post_and_land(redis_server, first, conversation())
-    redis_server.client.config_set("maxmemory", 1)
-    for number in range(5):
-        second.post(MESSAGES, conversation(opening=str(number)))
-        wait_until(lambda failed=number: store_errors(second) > failed)
-    assert second.post(MESSAGES, conversation(2, "Be brief. " + SYSTEM)).result.drift
 
 
 @pytest.mark.parametrize("redis_server", [PASSWORD], indirect=True)

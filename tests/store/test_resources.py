@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.store.conftest import GatewayOnLoop, loop_in_thread
+from tests.store.conftest import GatewayOnLoop, collect_until, loop_in_thread
 from tests.store.traffic import PATIENT, catches_drift, conversation, post_and_land, store_errors
 from tests.support.harness import MESSAGES
 from tests.support.servers import wait_until
@@ -55,6 +55,7 @@ def test_construction_opens_nothing(instance, redis_server):
     assert (len(sockets_to(redis_server)), store_errors(gateway)) == (before[1], 0)
 
 
+@pytest.mark.parametrize("instance", ["asgi", "asgi_loop_per_request", "wsgi"], indirect=True)
 @pytest.mark.parametrize("state", ["up", "frozen", "down"])
 def test_threads_and_sockets_are_few_and_go_with_the_middleware(instance, redis_server, state):
     redis_server.client.close()
@@ -69,12 +70,8 @@ def test_threads_and_sockets_are_few_and_go_with_the_middleware(instance, redis_
     assert 0 < len(set(store_threads()) - earlier) <= 18
     assert len(sockets_to(redis_server)) <= 18
 
-    def all_gone():
-        gc.collect()
-        return set(store_threads()) <= earlier and not sockets_to(redis_server)
-
     gateways.clear()
-    wait_until(all_gone)
+    collect_until(lambda: set(store_threads()) <= earlier and not sockets_to(redis_server))
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["up", "frozen"])

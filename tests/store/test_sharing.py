@@ -8,15 +8,13 @@ import httpx
 import pytest
 
 from headroom_middleware._cli.emulator import ProviderApp
-from tests.store.traffic import PATIENT, SYSTEM, conversation, numbers, post_and_land, store_errors, stored
+from tests.store.conftest import EVERY_RUNTIME
+from tests.store.traffic import PATIENT, SYSTEM, conversation, numbers, one_off, post_and_land, store_errors, stored
 from tests.support.harness import MESSAGES, Answer, Gateway
 from tests.support.servers import wait_until
 
 
-def one_off(number):
-    return conversation(system=f"Document {number:04}. {SYSTEM}")
-
-
+@pytest.mark.parametrize("instance", EVERY_RUNTIME, indirect=True)
 @pytest.mark.parametrize("headers", [{"x-session-id": "one"}, {}], ids=["named", "unnamed"])
 def test_a_drift_is_caught_across_instances(instance, redis_server, headers):
     first, second, alone = instance(), instance(), instance(store=None)
@@ -45,6 +43,7 @@ def test_another_credential_does_not_share_a_conversation(instance, redis_server
     assert other.attributes["headroom.prefix.status"] == "first_seen"
 
 
+@pytest.mark.parametrize("instance", ["asgi", "trio", "wsgi"], indirect=True)
 def test_a_new_instance_knows_that_marking_does_not_pay(instance, redis_server):
     teacher, pupil, alone = instance(), instance(), instance(store=None)
     for number in range(30):

@@ -5,10 +5,16 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from .splits import Cuts, Partings, SplitRecord, Stretch
+
 # The first byte of a key that goes to the shared store says what it holds.
 LINK, CONVERSATION, HABITS, REFUSALS = b"l", b"c", b"h", b"r"
 STORED_NAMES = {LINK: b"link", CONVERSATION: b"conversation", HABITS: b"habits", REFUSALS: b"refusals"}
 EXPIRY = {LINK: 6 * 3600, CONVERSATION: 6 * 3600, HABITS: 24 * 3600, REFUSALS: 3600}
+
+CUTS, STRETCH, PARTINGS = b"x", b"y", b"z"
+STORED_NAMES |= {CUTS: b"cuts", STRETCH: b"stretch", PARTINGS: b"partings"}
+EXPIRY |= {CUTS: 24 * 3600, STRETCH: 6 * 3600, PARTINGS: 24 * 3600}
 
 # A tally is a row of sums, each fading with its own time constant in seconds. Placement reads them.
 TALLY_SCALES = (30, 60, 2400, 400, 3000, 15000, 400, 3000, 15000, 400, 3000, 15000, 1200, 1200)
@@ -107,8 +113,9 @@ class Refusals(Struct, gc=False):
     strikes: dict[str, Count] = {}  # how many callers it has failed for since it last passed
 
 
-Record = Link | Conversation | Habits | Refusals
+Record = Link | Conversation | Habits | Refusals | SplitRecord
 RECORD_TYPES: dict[bytes, type[Record]] = {LINK: Link, CONVERSATION: Conversation, HABITS: Habits, REFUSALS: Refusals}
+RECORD_TYPES |= {CUTS: Cuts, STRETCH: Stretch, PARTINGS: Partings}
 
 
 class Writes(Struct):

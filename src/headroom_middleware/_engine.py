@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ._apis.routes import Router
 from ._memory.memory import Memory
 from ._model.records import Record
+from ._model.report import Report
 from ._settings import load_settings
 from ._stages.price import Prices
 from ._telemetry import SCOPE
@@ -36,7 +37,7 @@ class Engine:
         self.memory = Memory()
         self.prices = Prices()
         self.spans = Spans(settings.tracer_provider)
-        self.instruments = Instruments(settings.meter_provider, self.prices.rates)
+        self.instruments = Instruments(settings, self.prices.rates)
         self.log = Log()
 
     def _open_store(self, url: str) -> RedisStore:
@@ -61,8 +62,16 @@ class Engine:
             return {}
 
     def report(self, stage: str, error: BaseException) -> None:
-        with suppress(Exception):  # if telemetry itself is at fault, there is nowhere left to say so
-            try:
-                self.instruments.error(stage)
-            finally:
-                self.log.error(stage, error)
+        """An error outside any one exchange."""
+        self.log_error(stage, error)
+        self.count_error(stage, None)
+
+    # If telemetry itself is at fault, there is nowhere left to say so.
+
+    def log_error(self, stage: str, error: BaseException) -> None:
+        with suppress(Exception):
+            self.log.error(stage, error)
+
+    def count_error(self, stage: str, report: Report | None) -> None:
+        with suppress(Exception):
+            self.instruments.error(stage, report)

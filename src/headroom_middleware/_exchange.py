@@ -7,18 +7,22 @@ from typing import TypeVar, TypeVarTuple
 
 from ._apis.routes import Match
 from ._engine import Engine
-from ._memory.budget import PROCESS_BUDGET
+from ._memory.budget import PROCESS_BUDGET, Share
 from ._model.caller import Headers
+from ._model.errors import SUSPECT_STATUSES, ErrorAnswer
 from ._model.json import UnreadableError
 from ._model.report import Fault, Report
 from ._model.result import Result
 from ._model.steps import Forward, Step, Verdict
 from ._model.usage import Usage
 from ._path import Path, follow
-from ._stages.refusal import SUSPECT_STATUSES, HeldAnswer
+from ._stages.caller import caller_name, with_query_key
+from ._stages.labels import read_labels
+from ._stages.requests_to_host import INCLUDE_USAGE
 from ._stages.result import show_ending
 from ._telemetry.spans import RequestSpan
 from ._wire.response.tap import Tap
+from ._wire.response.usage_filter import UsageFilter
 
 RESULT_KEY = "headroom"
 ACTIVE_KEY = "headroom.active"  # there while a middleware has the request, so that wrapping twice acts once
@@ -38,17 +42,23 @@ class Exchange:
     always `finish`.
     """
 
-    def __init__(self, engine: Engine, route: Match, headers: Headers) -> None:
+    def __init__(self, engine: Engine, route: Match, headers: Headers, query: str) -> None:
         self._engine, self._route, self._headers = engine, route, headers
         self.result = Result()
         self.span: RequestSpan | None = None
-        self._report = Report(route.api.name, route.path, route.provider, self.result, time_ns())
+        self._report = Report(route.api.name, route.provider, self.result, time_ns())
         self._path: Path | None = None  # None if the body was not read, and once the path has ended
-        self._answer: HeldAnswer | None = None
+        self._answer: ErrorAnswer | None = None  # to an edited request, held from the client
+        self._second_answer: ErrorAnswer | None = None  # to the original, copied as it passes
         self._tap: Tap | None = None
-        self._held_bytes = 0
+        self._filter: UsageFilter | None = None
+        self._share = Share()
         self._unfinished = {"once": True}  # popping is atomic, so `finish` acts once from whichever thread
 
+        if "key=" in query and route.api.name == "gemini_generate":
+            self._headers = self._attempt("read", with_query_key, headers, query) or headers
+        if labels := engine.settings.labels:
+            self.result.labels = self._attempt("labels", read_labels, labels, headers) or {}
         length = headers.get("content-length", "")
         if ("content-encoding" in headers or ";" in headers.get("content-type", "")) and _is_encoded(headers):
             self.skip("encoded_body")
@@ -60,16 +70,24 @@ class Exchange:
     def skip(self, reason: str) -> None:
         """The body goes on unread."""
         self.result.skip_reason = reason
+        self._give_back()
 
-    def take(self, size: int) -> None:
+    def take(self, size: int, *, more: bool) -> bool:
         """Ask to keep this much more of the body. If not, the result has a skip reason."""
         limit = self._engine.settings.max_body_bytes
-        if self._held_bytes + size > limit:
+        if self._share.size + size > limit:
             self.skip("too_large")
-        elif PROCESS_BUDGET.take(size, limit):
-            self._held_bytes += size
-        else:
+        elif not PROCESS_BUDGET.take(self._share, size, limit, more=more):
             self.skip("busy")
+        return self.result.skip_reason is None
+
+    def on_eviction(self, stop_waiting: Callable[[], None]) -> None:
+        """For when the room of an unfinished upload is needed by a later one."""
+        self._share.on_eviction = stop_waiting
+
+    def is_heavy(self, body: bytes) -> bool:
+        """Whether `start` and `resume` may take too long for an event loop."""
+        return self._attempt("read", self._engine.reader.is_heavy, body) is not False
 
     def start(self, body: bytes) -> Step:
         self._path = follow(self._engine, self._route, self._headers, body, self._report)
@@ -83,6 +101,12 @@ class Exchange:
         self.skip(self.result.skip_reason or "error")
         return _AS_SENT
 
+    def give_up(self, error: Exception) -> Step:
+        """The shell could not carry out a step."""
+        self._failed("read", error)
+        self._end_path()
+        return self.resume(None)
+
     def open_span(self, *, backdated: bool = True) -> RequestSpan | None:
         if self.span is None and self._engine.spans.wanted():
             if not backdated:
@@ -94,20 +118,31 @@ class Exchange:
 
     def respond(self, status: int, headers: Headers) -> Verdict:
         """The gateway has started an answer: `PASS` or `HOLD`."""
-        report = self._report
-        unanswered = report.status is None and not report.refused
-        if status in SUSPECT_STATUSES and unanswered and self.result.edits and self._engine.settings.retry_refused:
-            self._answer = HeldAnswer(status, headers.get("content-encoding", ""))
+        report, encoding = self._report, headers.get("content-encoding", "").strip().lower()
+        first = report.status is None
+        if status in SUSPECT_STATUSES and first and self.result.edits and self._engine.settings.retry_refused:
+            self._answer = ErrorAnswer(status, encoding)
             return Verdict.HOLD
-        self._answer = None
-        first, report.status, report.accepted = report.status is None, status, 200 <= status < 300
-        if first:
-            if report.accepted:
-                kind, encoding = headers.get("content-type", "").lower(), headers.get("content-encoding", "")
-                self._tap = self._attempt("response", Tap, self._route.api, kind, encoding.strip().lower())
-            self._advance(None)
-            self._give_back()
+        self._answer, report.status, report.accepted = None, status, 200 <= status < 300
+        if not first:  # WSGI lets a gateway replace its answer with an error
+            self._filter = None
+            return Verdict.PASS
+        if report.accepted:
+            content_type = headers.get("content-type", "").lower()
+            report.compressed = encoding not in ("", "identity")
+            self._tap = self._attempt("response", Tap, self._route.api, content_type, encoding)
+            if INCLUDE_USAGE in self.result.edits and "event-stream" in content_type and not report.compressed:
+                self._filter = UsageFilter()
+        elif report.refused:
+            self._second_answer = ErrorAnswer(status, encoding)
+        self._advance(None)
+        self._give_back()
         return Verdict.PASS
+
+    @property
+    def shortens_response(self) -> bool:
+        """If so, a length that the gateway declared must not be passed on."""
+        return self._filter is not None
 
     def judge(self, chunk: bytes, *, last: bool) -> Verdict:
         """Take the next chunk of a held answer."""
@@ -129,14 +164,18 @@ class Exchange:
             self._end_path()
             self._give_back()
 
-    def feed(self, chunk: bytes) -> bytes:
+    def feed(self, chunk: bytes, last: bool = False) -> bytes:
         """Return what to send of a chunk that passes."""
         if self._tap:
             try:
                 self._tap.feed(chunk)
             except Exception as error:
-                self.failed("response", error)
+                self._failed("response", error)
                 self._tap = None
+        elif self._second_answer:
+            self._second_answer.add(chunk)
+        if self._filter:
+            return self._filter.feed(chunk) + self._filter.close() if last else self._filter.feed(chunk)
         return chunk
 
     def finish(self, error: BaseException | None = None) -> None:
@@ -149,12 +188,17 @@ class Exchange:
             self._attempt("diagnose", self._show_ending, usage)
             if report.decision:
                 self._attempt("telemetry", engine.log.accepted, report, report.decision)
+        elif self._second_answer:
+            self._advance(self._second_answer)
         self._end_path()
         self._give_back()
         if span := self.span or (report.status is None and self.open_span()):
+            report.caller = self._attempt("telemetry", caller_name, self._headers)
             self._attempt("telemetry", span.end, report, error)
         if engine.instruments.wanted():
             self._attempt("telemetry", engine.instruments.record, report)
+            for fault in report.faults:
+                engine.count_error(fault.stage, report)
 
     def _show_ending(self, usage: Usage) -> None:
         decision = self._report.decision
@@ -162,14 +206,14 @@ class Exchange:
         show_ending(self._report, usage, self._engine.prices, now)
 
     def _give_back(self) -> None:
-        held, self._held_bytes = self._held_bytes, 0
-        if held:
-            PROCESS_BUDGET.give_back(held)
+        if self._share.size or self._share.on_eviction:
+            self._share.on_eviction = None
+            PROCESS_BUDGET.give_back(self._share)
 
     # The guard.
 
-    def failed(self, stage: str, error: Exception) -> None:
-        self._engine.report(stage, error)
+    def _failed(self, stage: str, error: Exception) -> None:
+        self._engine.log_error(stage, error)
         self._report.faults.append(Fault(stage, type(error).__name__))
 
     def _advance(self, outcome: object) -> Step | None:
@@ -184,7 +228,7 @@ class Exchange:
         except UnreadableError as error:
             self.skip(error.args[0])
         except Exception as error:
-            self.failed(self._report.stage, error)
+            self._failed(self._report.stage, error)
         finally:
             self._report.own_time += perf_counter() - started
         self._path = None
@@ -201,7 +245,7 @@ class Exchange:
         try:
             return step(*arguments)
         except Exception as error:
-            self.failed(stage, error)
+            self._failed(stage, error)
             return None
         finally:
             self._report.own_time += perf_counter() - started

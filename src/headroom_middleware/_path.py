@@ -1,29 +1,38 @@
 """The path of one request, from top to bottom. It pauses wherever it needs the store, the gateway or the answer."""
 
 from collections.abc import Generator
+from time import monotonic
 from typing import Any
+
+from msgspec.structs import replace
 
 from ._apis.routes import Match
 from ._engine import Engine
+from ._memory.in_flight import Flight
 from ._memory.memory import Memory
 from ._model.caller import Headers
 from ._model.decision import Decision
+from ._model.errors import ErrorAnswer
 from ._model.json import UnreadableError
+from ._model.plan import Written
 from ._model.records import LINK, Writes
 from ._model.report import Report
 from ._model.request import Policy, Request
-from ._model.steps import Fetch, Forward, Step
+from ._model.settings import Settings
+from ._model.steps import Fetch, Forward, Step, Wait
 from ._model.usage import Usage
 from ._stages.admit import admit, lay_out
 from ._stages.diagnose import diagnose
 from ._stages.drift import remember, revise
 from ._stages.gate import classify
+from ._stages.hold import flight_to_await
 from ._stages.placement.cuts import foresee, habit_keys
 from ._stages.placement.learning import learn
 from ._stages.plan import decide
 from ._stages.recall import look_up, recall_keys
 from ._stages.record import correct, links_to_write, record
-from ._stages.refusal import HeldAnswer
+from ._stages.refusal import learn_from_failed_retry, worth_a_retry
+from ._stages.requests_to_host import INCLUDE_USAGE, asking_for_usage, headers_to_set
 from ._stages.result import show_decision
 from ._wire import volatile
 from ._wire.writer import write_body
@@ -47,35 +56,36 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
             memory.tables.refresh(fetched)
 
     report.stage = "rewrite"
-    policy = Policy(settings, request.hands_off, memory.pauses.paused(request))
-    decision = _decide(request, policy, memory)
+    decision, flight = yield from _take_off(request, settings, memory, report)
+    request = decision.request
     try:
-        edited = _write(decision)
-    except UnreadableError as error:  # a block that was to be marked repeats a key
-        decision, edited = _decide(request, Policy(settings, error.args[0], policy.paused), memory), None
+        held: ErrorAnswer | None
+        try:
+            held = yield _forward(decision, report)
+        except UnreadableError as error:  # a block that was to be marked repeats a key
+            memory.in_flight.withdraw(flight)
+            decision = _decide(request, Policy(settings, error.args[0], decision.policy.paused), memory)
+            held = yield _forward(decision, report)
 
-    held: HeldAnswer | None = yield from _forward(decision, Forward(edited), memory, report)
-    del edited
-    if held:
         report.stage = "refusal"
-        report.refused = held.blamed(decision.plan.edits)
-        if report.refused:
-            decision = _decide(request, Policy(settings, "refused", policy.paused), memory)
-            yield from _forward(decision, Forward(), memory, report)
-    request.prompt.body = request.prompt.parsed = b""  # a stream may go on for minutes
-    if not report.accepted:
-        return
+        suspicion = worth_a_retry(decision, held, memory) if held else None
+        if suspicion:
+            report.refused = suspicion.edits
+            memory.in_flight.withdraw(flight)
+            decision = _decide(request, Policy(settings, "refused", decision.policy.paused), memory)
+            yield _forward(decision, report)
+        request.prompt.body = request.prompt.parsed = b""  # a stream may go on for minutes
 
-    report.stage = "remember"
-    with memory.lock:
-        busy = remember(request, decision.recall, memory.tables, writes)
-        written = record(decision, memory.tables.links, busy)
-        if decision.plan.edits:
-            memory.pauses.accepted(request, decision.plan.edits, writes)
-        if report.refused:
-            report.pause_scope = memory.pauses.refused(request, report.refused, writes)
-        if request.prompt.system.findings:
-            report.unwarned = memory.steadiness.commit(volatile.current(request.prompt.system.findings, request.now))
+        if report.accepted:
+            report.stage = "remember"
+            written = _record(decision, report, memory, writes)
+    finally:
+        memory.in_flight.withdraw(flight)  # only now, so that those who waited find the record
+
+    if not report.accepted:
+        if suspicion:
+            learn_from_failed_retry(request, suspicion, (yield None), memory)
+        return
 
     usage: Usage = yield None
 
@@ -107,21 +117,52 @@ def _decide(request: Request, policy: Policy, memory: Memory) -> Decision:
         outlook = foresee(request, recall, policy, memory.ledger)
         findings = memory.steadiness.unsteady(volatile.current(candidates, request.now)) if candidates else ()
         pending_blocks = memory.in_flight.pending_blocks(recall.sought)
-    plan = decide(request, recall, outlook, policy)
+    plan = asking_for_usage(decide(request, recall, outlook, policy), request, policy)
     return Decision(request, policy, recall, outlook, plan, findings, pending_blocks)
 
 
-def _write(decision: Decision) -> bytes | None:
+def _take_off(
+    request: Request, settings: Settings, memory: Memory, report: Report
+) -> Generator[Step, Any, tuple[Decision, Flight]]:
+    """Decide, and under `hold_cold` wait and decide again for as long as another request is writing the prefix."""
+    patience = request.hold_seconds
+    while True:
+        decision = _decide(request, Policy(settings, request.hands_off, memory.pauses.paused(request)), memory)
+        with memory.lock:
+            ahead = flight_to_await(decision, memory.in_flight) if patience > 0 else None
+            if ahead is None:
+                flight = Flight(request.caller.id, links_to_write(decision.recall, decision.plan), request.now)
+                memory.in_flight.announce(flight, may_be_awaited=request.hold_seconds > 0)
+                return decision, flight
+        began = monotonic()
+        if (yield Wait(patience, ahead.when_landed)):
+            report.held_seconds = (report.held_seconds or 0.0) + monotonic() - began
+            patience = request.hold_seconds - report.held_seconds
+        else:
+            patience = 0
+        request = replace(request, now=settings.clock())
+
+
+def _forward(decision: Decision, report: Report) -> Forward:
     plan = decision.plan
-    return write_body(decision.recall.chain, plan.block_markers, plan.fields) if plan.edits else None
-
-
-def _forward(decision: Decision, step: Forward, memory: Memory, report: Report) -> Generator[Step, Any, Any]:
-    """The request is in flight until the gateway answers."""
-    links = links_to_write(decision.recall, decision.plan)
+    body = write_body(decision.recall.chain, plan.block_markers, plan.fields) if plan.edits else None
+    step = Forward(body, headers_to_set(decision))
     show_decision(report, decision)
-    try:
-        memory.in_flight.announce(links)
-        return (yield step)
-    finally:
-        memory.in_flight.withdraw(links)
+    return step
+
+
+def _record(decision: Decision, report: Report, memory: Memory, writes: Writes) -> Written:
+    """A 2xx has started, so the request may teach us."""
+    request, edits = decision.request, decision.plan.edits
+    with memory.lock:
+        busy = remember(request, decision.recall, memory.tables, writes)
+        written = record(decision, memory.tables.links, busy)
+        if edits:
+            memory.pauses.accepted(request, edits, writes)
+        if report.refused:
+            report.pause_scope = memory.pauses.refused(request, report.refused, writes)
+        if report.compressed and INCLUDE_USAGE in edits:  # so we cannot hide the usage from the client here
+            memory.pauses.pause_for_all(request, INCLUDE_USAGE, writes)
+        if candidates := request.prompt.system.findings:
+            report.unwarned = memory.steadiness.commit(volatile.current(candidates, request.now))
+    return written

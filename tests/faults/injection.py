@@ -18,8 +18,7 @@ NOT_STAGES = (
     # What they call outside the guard: counting bytes, matching a path, making a span current.
     "_memory/budget.py",
     "_apis/routes.py",
-    "_stages/refusal.py:HeldAnswer.__init__",
-    "_stages/refusal.py:HeldAnswer.add",
+    "_model/errors.py:ErrorAnswer.",
     "_telemetry/providers.py",
     "_telemetry/spans.py:RequestSpan.attach",
     "_telemetry/spans.py:RequestSpan.detach",

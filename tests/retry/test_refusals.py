@@ -14,6 +14,7 @@ from tests.support.conversations import (
     MARKER,
     SYSTEM,
     TOOLS,
+    claude_usage,
     counts,
     dialogue,
     document,
@@ -46,6 +47,19 @@ def marked(outcome):
         (CLAUDE, "cache_control", error("A maximum of 4 blocks with cache_control may be provided."), "markers"),
         (CLAUDE, "cache_control", error("Not permitted:\ncache_control"), "markers"),
         (CLAUDE, "cache_control", error("Unprocessable", 422), "markers"),
+        (CLAUDE, "cache_control", error("请求参数有误"), "markers"),
+        (CLAUDE, "cache_control", Answer(400, []), "markers"),
+        (
+            CLAUDE,
+            "cache_control",
+            Answer(403, [b"\x1f\xff"], {"content-type": "a/b", "content-encoding": "x"}),
+            "markers",
+        ),
+        (CLAUDE, "cache_control", Answer(400, ["Ungültig".encode("utf-16")]), "markers"),
+        (CLAUDE, "cache_control", document({"usage": claude_usage(0, output=0)}, 400), "markers"),
+        (CLAUDE, "cache_control", document({"msg": "No", "input": {"system": "Mind the guardrail"}}, 422), "markers"),
+        (CLAUDE, "cache_control", error("Bad: {'role': 'user', 'content': 'Our content policy'}"), "markers"),
+        (BEDROCK, "cache_control", document({"message": "This model takes no prompt caching."}, 403), "markers"),
         (
             CLAUDE,
             "cache_control",
@@ -66,7 +80,7 @@ def marked(outcome):
         (GPT4_CHAT, "prompt_cache_key", error("Unsupported parameter(s): `prompt_cache_key`"), "cache_key"),
         (GPT4_CHAT, "prompt_cache_key", document([{"message": 'Unknown name "prompt_cache_key"'}], 400), "cache_key"),
     ],
-    ids=range(11),
+    ids=range(19),
 )
 def test_a_refused_edit_is_withdrawn_reported_and_paused(gateway, caplog, api, field, refusal, edit):
     app = refusing(gateway, refusal, lambda call: field.encode() in call.body)
@@ -82,7 +96,8 @@ def test_a_refused_edit_is_withdrawn_reported_and_paused(gateway, caplog, api, f
     assert app.total("headroom.retries", {"headroom.edit": edit}) == 1
     assert edit in caplog.text
 
-    assert [(len(each.calls), each.status) for each in (api.post(app, 3), api.post(app, headers=ODD))] == [(1, 200)] * 2
+    later = api.post(app, 3), api.post(app, headers=ODD)
+    assert [(len(each.calls), each.status) for each in later] == [(1, 200), (2, 200)]
 
 
 def test_a_refused_breakpoint_is_withdrawn(gateway):
@@ -121,18 +136,21 @@ def test_a_lifetime_clash_with_the_gateways_own_marker(gateway):
 @pytest.mark.parametrize(
     "answer",
     [
-        error("max_tokens: too large"),
-        error("the request was throttled; no_cache_control and cache_controls are fine"),
-        error("ttl must be positive"),
-        error("prompt_cache_key is unsupported"),
-        Answer(400, []),
-        Answer(400, [b"x" * 2**16, b" cache_control"]),
-        Answer(400, [b"x" * 1000] * 200),
-        *(error(NO_MARKERS, status) for status in (200, 401, 403, 413, 429, 500)),
+        document({"error": {"code": "content_filter", "message": "No."}}, 400),
+        document({"error": {"message": "No.", "innererror": {"hate": {"filtered": True}}}}, 400),
+        error("Your input was flagged for violence", 403),
+        error("Output blocked by content filtering policy"),
+        error("{'error': 'Violated guardrail policy'} in cache_control", 422),
+        Answer(
+            400, [gzip.compress(b"ContentPolicyViolationError")], {"content-type": "a/b", "content-encoding": "gzip"}
+        ),
+        document({"error": {"message": "No JSON."}, "usage": claude_usage(2900)}, 400),
+        document({"error": {"code": "tool_use_failed", "failed_generation": "<fun"}}, 400),
+        *(error(NO_MARKERS, status) for status in (200, 401, 404, 413, 429, 500)),
     ],
-    ids=range(13),
+    ids=range(14),
 )
-def test_any_other_answer_is_the_clients(gateway, answer):
+def test_a_filter_a_bill_or_another_status_is_never_retried(gateway, answer):
     app = gateway(lambda call: answer)
     outcome = CLAUDE.post(app)
     assert (len(outcome.calls), outcome.status, outcome.chunks) == (1, answer.status, answer.chunks)
@@ -148,9 +166,15 @@ def test_no_retry_when_it_is_off_or_nothing_was_edited(gateway, status, options,
     assert (len(outcome.calls), outcome.status) == (1, status)
 
 
-def test_a_complaint_about_the_clients_own_marker_is_not_retried(gateway):
-    outcome = CLAUDE.post(refusing(gateway), tools=TOOLS[::-1], cache_control=MARKER)
-    assert (outcome.result.edits, len(outcome.calls), outcome.status) == (("tool_order",), 1, 400)
+def test_an_edit_that_has_passed_before_is_suspected_too(gateway):
+    app = refusing(gateway, error("No."), lambda call: b"cache_control" in call.body and b"minutes" in call.body)
+    assert (len(CLAUDE.post(app).calls), CLAUDE.post(app, dialogue(1, "minutes")).status) == (1, 200)
+
+
+def test_a_refused_order_is_given_up_last(gateway):
+    app = refusing(gateway, error("No."), lambda call: call.json()["tools"][0]["name"] == TOOLS[0])
+    outcomes = [CLAUDE.post(app, tools=TOOLS[::-1]) for _ in range(4)]
+    assert [(len(each.calls), each.status) for each in outcomes] == [(2, 200), (2, 200), (1, 200), (1, 200)]
 
 
 def test_a_long_refusal_is_judged_by_its_start(gateway):
@@ -184,7 +208,8 @@ def test_an_error_in_the_second_call_propagates(gateway):
 
 def test_a_pause_covers_one_edit_route_and_model_and_ends(gateway):
     app = refusing(gateway)
-    assert CLAUDE.post(app).attributes["headroom.retry.pause_scope"] == "route"
+    outcomes = [CLAUDE.post(app, headers={"x-api-key": key}) for key in "abc"]
+    assert [each.attributes["headroom.retry.pause_scope"] for each in outcomes] == ["caller", "caller", "route"]
     app.answer = app.emulate
     assert CLAUDE.post(app, tools=TOOLS[::-1], headers=USUAL).result.edits == ("tool_order",)
     assert CLAUDE.post(app).result.skip_reason == "paused"
@@ -209,7 +234,13 @@ def test_an_odd_caller_who_comes_first_cannot_keep_caching_off_for_all(gateway):
     for minute in range(120):
         CLAUDE.post(app, dialogue(1, f"odd {minute}"), headers=ODD, after=59)
         usual.append(marked(CLAUDE.post(app, dialogue(1, f"usual {minute}"), headers=USUAL, after=1)))
-    assert sum(usual) > 60
+    assert all(usual)
+
+
+def test_one_caller_is_one_strike_however_often_it_is_refused(gateway):
+    app = refusing_one_caller(gateway)
+    scopes = [CLAUDE.post(app, headers=ODD, after=901).attributes["headroom.retry.pause_scope"] for _ in range(4)]
+    assert (scopes, marked(CLAUDE.post(app, headers=USUAL))) == (["caller"] * 4, True)
 
 
 def test_a_route_that_starts_to_refuse_everyone_is_soon_paused_for_all(gateway):

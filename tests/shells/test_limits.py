@@ -1,12 +1,15 @@
 import asyncio
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 
 from headroom_middleware import HeadroomMiddleware, HeadroomWSGIMiddleware
+from headroom_middleware._memory import budget
 from tests.support.bodies import accept, compact, editable, user
 from tests.support.harness import MESSAGES, wsgi_environ
 from tests.support.meaning import assert_same_meaning, marker_paths
@@ -95,21 +98,83 @@ def test_the_default_limit_is_64_mib(shell):
 
 
 @LENGTHS
-def test_a_process_holds_256_mib_at_most_and_the_rest_passes_byte_for_byte(shell, gateway, headers):
-    front = gateway(accept)
-    with stalled_uploads(shell, *[64 * MIB] * 3, 64 * MIB - len(BODY)):
-        assert front.post(MESSAGES, BODY, headers).result.edits
-        outcome = front.post(MESSAGES, BODY + b" ", headers)
-        assert (outcome.forwarded, outcome.attributes["headroom.skip.reason"]) == (outcome.sent, "busy")
-    assert front.post(MESSAGES, BODY + b" ", headers).result.edits
+@pytest.mark.parametrize("padding", [0, 5 * MIB], ids=["small", "large"])
+def test_stalled_uploads_stop_nobody(shell, gateway, headers, padding):
+    with stalled_uploads(shell, *[64 * MIB] * 4):
+        assert gateway(accept).post(MESSAGES, BODY + spaces(padding), headers).result.edits
 
 
-def test_held_bytes_are_given_back_however_a_request_ends(shell, gateway):
-    front = gateway(accept)
-    with stalled_uploads(shell, *[64 * MIB] * 3, 64 * MIB - len(BODY)):
-        front.post(MESSAGES, BODY[:-1])
-        gateway(accept, max_body_bytes=len(BODY) - 1).post(MESSAGES, BODY, {"content-length": None})
-        with pytest.raises(KeyError):
-            gateway(lambda call: {}["answer"]).post(MESSAGES, BODY)
-        assert front.post(MESSAGES, BODY).result.edits
-        assert front.post(MESSAGES, BODY + b" ").result.skip_reason == "busy"
+@pytest.fixture
+def one_body_at_a_time(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_HELD_BYTES", len(BODY))
+    monkeypatch.setattr(budget, "_KEPT_FOR_SMALL_BODIES", 0)
+    return {"max_body_bytes": len(BODY)}
+
+
+@LENGTHS
+def test_past_the_budget_of_unanswered_bodies_the_rest_passes_byte_for_byte(gateway, headers, one_body_at_a_time):
+    inner = []
+
+    def post_another(call):
+        with ThreadPoolExecutor(1) as thread:
+            inner.append(thread.submit(gateway(accept, **one_body_at_a_time).post, MESSAGES, BODY, headers).result())
+        return accept(call)
+
+    assert gateway(post_another, **one_body_at_a_time).post(MESSAGES, BODY, headers).result.edits
+    assert (inner[0].forwarded, inner[0].attributes["headroom.skip.reason"]) == (BODY, "busy")
+
+
+def test_held_bytes_are_given_back_however_a_request_ends(gateway, one_body_at_a_time):
+    front = gateway(accept, **one_body_at_a_time)
+    front.post(MESSAGES, BODY[:-1])
+    front.post(MESSAGES, BODY + b" ", {"content-length": None})
+    with pytest.raises(KeyError):
+        gateway(lambda call: {}["answer"], **one_body_at_a_time).post(MESSAGES, BODY)
+    assert front.post(MESSAGES, BODY).result.edits
+
+
+def test_a_body_that_comes_a_byte_at_a_time_takes_no_more_memory_for_that(shell):
+    def peak(piece_size):
+        pieces = (body[at : at + piece_size] for at in range(0, len(body), piece_size))
+        tracemalloc.start()
+        if shell == "asgi":
+
+            async def receive():
+                piece = next(pieces, b"")
+                return {"type": "http.request", "body": piece, "more_body": bool(piece)}
+
+            asyncio.run(middleware({"type": "http", "method": "POST", "path": MESSAGES}, receive, None))
+        else:
+            stream = SimpleNamespace(read=lambda size: next(pieces, b""))
+            middleware(wsgi_environ(MESSAGES, b"", {}) | {"wsgi.input": stream}, None).close()
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    async def ignore(*_):
+        pass
+
+    body = BODY + spaces(20_000)
+    middleware = HeadroomMiddleware(ignore) if shell == "asgi" else HeadroomWSGIMiddleware(lambda *_: [])
+    assert peak(1) < peak(len(body)) + 4 * len(body)
+
+
+def test_a_wsgi_stream_does_not_keep_the_body():
+    def app(environ, start_response):
+        environ["wsgi.input"].read()
+        start_response("200 OK", [])
+        return iter([b"a", b"b"])
+
+    middleware, body = (
+        HeadroomWSGIMiddleware(app),
+        compact(editable()).replace(b'"messages":[', b'"messages":[' + spaces(MIB)),
+    )
+    environ = wsgi_environ(MESSAGES, body, {})
+    tracemalloc.start()
+    response = middleware(environ, lambda *_: None)
+    next(response)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    response.close()
+    assert environ["headroom"].edits
+    assert held < MIB / 4

@@ -216,9 +216,9 @@ def test_a_second_start_response_keeps_its_exc_info(wsgi, ended, first):
 @pytest.mark.parametrize("status", ["200 OK", "400 Bad Request"])
 @pytest.mark.parametrize("steps", [0, 1, 2, 3])
 def test_close_runs_once_and_ends_the_span_wherever_the_server_stops(wsgi, ended, status, steps):
-    response = Server().call(wsgi(App(chunks := Chunks(b"a", b"b"), status)))
+    response = Server().call(wsgi(App(chunks := Chunks(b"guardrail", b"b"), status)))
     iterator = iter(response)
-    assert [next(iterator, None) for _ in range(steps)] == [b"a", b"b", None][:steps]
+    assert [next(iterator, None) for _ in range(steps)] == [b"guardrail", b"b", None][:steps]
     response.close()
     response.close()
     assert (chunks.closed, len(ended())) == (1, 1)

@@ -141,15 +141,23 @@ class Gateway:
             {"type": "http.request", "body": outcome.sent[half:]},
         ]
 
+        ended = asyncio.Event()
+
         async def receive():
-            return inbox.pop(0) if inbox else {"type": "http.disconnect"}
+            if inbox:
+                return inbox.pop(0)
+            await ended.wait()
+            return {"type": "http.disconnect"}
 
         async def send(message):
             if message["type"] == "http.response.start":
                 assert not outcome.status, "the response started twice"
                 outcome.status = message["status"]
-            elif message.get("body"):
+                return
+            if message.get("body"):
                 outcome.chunks.append(message["body"])
+            if not message.get("more_body"):
+                ended.set()
 
         pairs = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers.items()]
         scope = {

@@ -1,20 +1,61 @@
 """The prefixes that unanswered requests are about to write."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+
+
+class Flight:
+    """One request, from when it is sent to when its answer starts."""
+
+    __slots__ = ("_landed", "_waiters", "caller", "links", "sent_at")
+
+    def __init__(self, caller: bytes, links: list[bytes], sent_at: float) -> None:
+        self.caller, self.links, self.sent_at = caller, links, sent_at
+        self._landed = False
+        self._waiters: list[Callable[[], None]] = []
+
+    def when_landed(self, wake: Callable[[], None]) -> None:
+        self._waiters.append(wake)
+        if self._landed:
+            self.land()
+
+    def land(self) -> None:
+        self._landed = True
+        with suppress(IndexError):  # two threads may be emptying the list
+            while self._waiters:
+                self._waiters.pop()()
 
 
 class InFlight:
+    """Each step is atomic by itself, since a request can end in any thread, and even in the garbage collector."""
+
     def __init__(self) -> None:
-        self._links: set[bytes] = set()
+        self._writers: dict[bytes, Flight] = {}  # by link, the first to write it
+        self._by_caller: dict[bytes, Flight] = {}  # the same by caller and link, where requests may be held
 
-    def pending_blocks(self, sought: dict[int, bytes]) -> int:
-        """How many leading blocks, of a request with these links, another is writing."""
-        if not self._links:
-            return 0
-        return max([position + 1 for position, link in sought.items() if link in self._links], default=0)
+    def pending_blocks(self, sought: dict[int, bytes], since: float = -inf) -> int:
+        """How many leading blocks, of a request with these links, another has been writing from `since` or later."""
+        blocks = 0
+        if self._writers:
+            for position, link in sought.items():
+                if (flight := self._writers.get(link)) and flight.sent_at >= since:
+                    blocks = max(blocks, position + 1)
+        return blocks
 
-    def announce(self, links: Iterable[bytes]) -> None:
-        self._links.update(links)
+    def of_caller(self, caller: bytes, link: bytes) -> Flight | None:
+        return self._by_caller.get(caller + link)
 
-    def withdraw(self, links: Iterable[bytes]) -> None:
-        self._links.difference_update(links)
+    def announce(self, flight: Flight, *, may_be_awaited: bool) -> None:
+        for link in flight.links:
+            self._writers.setdefault(link, flight)
+            if may_be_awaited:
+                self._by_caller.setdefault(flight.caller + link, flight)
+
+    def withdraw(self, flight: Flight) -> None:
+        for link in flight.links:
+            if self._writers.get(link) is flight:
+                del self._writers[link]
+            if self._by_caller and self._by_caller.get(flight.caller + link) is flight:
+                del self._by_caller[flight.caller + link]
+        flight.land()

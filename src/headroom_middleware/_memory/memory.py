@@ -2,6 +2,7 @@
 
 from threading import Lock
 
+from .futile import FutileRetries
 from .in_flight import InFlight
 from .ledger import Ledger
 from .pauses import Pauses
@@ -17,5 +18,6 @@ class Memory:
         self.tables = Tables()
         self.ledger = Ledger(self.tables.habits)
         self.pauses = Pauses(self.tables.refusals)
+        self.futile = FutileRetries()
         self.steadiness = Steadiness()
         self.in_flight = InFlight()

@@ -17,16 +17,18 @@ class Fault(Struct, frozen=True):
 
 class Report(Struct):
     api: str
-    path: str
     provider: str | None  # as the route names it
     result: Result
     started: int  # nanoseconds
     stage: str = "read"  # under which a fault on the path would now be counted
     auth_mode: str | None = None
+    caller: str | None = None  # a short digest of its API key
+    held_seconds: float | None = None
     decision: Decision | None = None  # None if the body was not read, or we failed on it
     status: int | None = None
     accepted: bool = False  # a 2xx has started
     usage: Usage | None = None
+    compressed: bool = False  # the response is
     diagnosis: Diagnosis | None = None
     refused: tuple[str, ...] = ()
     pause_scope: str | None = None

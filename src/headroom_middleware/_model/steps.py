@@ -1,5 +1,6 @@
 """What an exchange tells its shell to do next."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -11,13 +12,21 @@ class Fetch(Struct, frozen=True):
     keys: list[bytes]
 
 
+class Wait(Struct, frozen=True):
+    """Wait for another request's answer, and resume with whether that was possible."""
+
+    seconds: float  # at most
+    when_over: Callable[[Callable[[], None]], None]  # takes a function, to be called once from any thread
+
+
 class Forward(Struct, frozen=True):
     """Call the gateway."""
 
     body: bytes | None = None  # None for the body as sent
+    headers: dict[str, str] = {}  # to set, by lower-case name
 
 
-Step = Fetch | Forward
+Step = Fetch | Wait | Forward
 
 
 class Verdict(Enum):

@@ -1,7 +1,6 @@
 """Read a WSGI request body, and put a stream back in its place."""
 
 import io
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 from wsgiref.types import InputStream, WSGIEnvironment
@@ -24,31 +23,32 @@ def read_body(exchange: Exchange, environ: WSGIEnvironment) -> bytes | None:
         exchange.skip("unknown_length")  # to read on could block the worker
         return None
 
-    stream, pieces, failure = environ["wsgi.input"], deque[bytes](), None
+    stream, body, failure = environ["wsgi.input"], io.BytesIO(), None
     while remaining != 0 and not exchange.result.skip_reason:
         try:
             piece = stream.read(min(_PIECE, remaining or _PIECE))
         except Exception as error:  # the server's, for the gateway to meet when it reads
             piece, failure = b"", error
         if piece:
-            pieces.append(piece)
-            exchange.take(len(piece))
+            body.write(piece)
             remaining = remaining and remaining - len(piece)
+            exchange.take(len(piece), more=remaining != 0)
         elif remaining is None and failure is None:
-            break
+            remaining = 0
+            exchange.take(0, more=False)
         else:
             exchange.skip("incomplete_body")
     if not exchange.result.skip_reason:
-        return b"".join(pieces)
-    environ["wsgi.input"] = io.BufferedReader(_Resumed(pieces, stream, remaining, failure))
+        return body.getvalue()
+    environ["wsgi.input"] = io.BufferedReader(_Resumed(body.getvalue(), stream, remaining, failure))
     return None
 
 
 class _Resumed(io.RawIOBase):
     """What we have read, then the rest of the server's stream."""
 
-    def __init__(self, pieces: deque[bytes], stream: InputStream, remaining: int | None, failure: Exception | None):
-        self._pieces = deque(memoryview(piece) for piece in pieces)
+    def __init__(self, start: bytes, stream: InputStream, remaining: int | None, failure: Exception | None):
+        self._start = memoryview(start)
         self._stream, self._remaining, self._failure = stream, remaining, failure
 
     def readable(self) -> bool:
@@ -56,11 +56,9 @@ class _Resumed(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         piece: bytes | memoryview
-        if self._pieces:
-            piece = self._pieces.popleft()
-            if len(piece) > len(buffer):
-                self._pieces.appendleft(piece[len(buffer) :])
-                piece = piece[: len(buffer)]
+        if self._start:
+            piece = self._start[: len(buffer)]
+            self._start = self._start[len(buffer) :] or memoryview(b"")  # an empty slice would keep it all
         elif self._failure:
             raise self._failure
         elif self._remaining == 0:
@@ -72,13 +70,26 @@ class _Resumed(io.RawIOBase):
         return len(piece)
 
 
-def watched(body: bytes, on_first_read: Callable[[], None]) -> io.BufferedReader:
+class Input(io.BytesIO):
+    """A whole body. The environ outlives it, by as long as the response streams."""
+
+    def let_go_if_read(self) -> bool:
+        if not self.closed:
+            position = self.tell()
+            if self.seek(0, io.SEEK_END) > position:
+                self.seek(position)
+                return False
+            self.truncate(self.seek(0))
+        return True
+
+
+def watched(body: Input, on_first_read: Callable[[], None]) -> io.BufferedReader:
     return io.BufferedReader(_Watched(body, on_first_read))
 
 
 class _Watched(io.RawIOBase):
-    def __init__(self, body: bytes, on_first_read: Callable[[], None]) -> None:
-        self._body, self._pending = io.BytesIO(body), [on_first_read]
+    def __init__(self, body: Input, on_first_read: Callable[[], None]) -> None:
+        self._body, self._pending = body, [on_first_read]
 
     def readable(self) -> bool:
         return True

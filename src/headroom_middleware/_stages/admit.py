@@ -14,7 +14,7 @@ from .gate import reason_to_only_observe
 
 def admit(body: bytes, headers: Headers, auth: Auth, route: Match, reader: PromptReader, settings: Settings) -> Request:
     """Raises UnreadableError."""
-    caller = identify(headers, settings)
+    caller = identify(headers, settings, route.path)
     api, prompt = reader.read(body, route, caller)
     call, history = prompt.call, prompt.history
 

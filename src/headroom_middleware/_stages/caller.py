@@ -2,6 +2,7 @@
 
 import re
 from hashlib import sha256
+from urllib.parse import parse_qs
 
 from .._model.caller import Caller, Headers
 from .._model.prompt import Call
@@ -9,6 +10,7 @@ from .._model.settings import Settings
 
 _PROVIDER_KEYS = ("sk-ant-", "sk-proj-", "sk-svcacct-", "sk-or-", "gsk_", "xai-", "AIza")
 _SIGNING_KEY = re.compile(r"Credential=([^/,]+)")
+_VERTEX_PROJECT = re.compile(r"/projects/([^/]+)/locations/")
 _SESSION_HEADERS = (
     "x-session-id",
     "x-claude-code-session-id",
@@ -24,7 +26,7 @@ _SESSION_HEADERS = (
 _NAMES_A_SESSION = re.compile("session|thread-id|conversation|litellm-trace")
 
 
-def identify(headers: Headers, settings: Settings) -> Caller:
+def identify(headers: Headers, settings: Settings, path: str = "") -> Caller:
     secret = _credential(headers)
     hashed = sha256(secret.encode(errors="replace")).digest()[:12]
     prefix = next(filter(secret.startswith, _PROVIDER_KEYS), "")
@@ -32,7 +34,15 @@ def identify(headers: Headers, settings: Settings) -> Caller:
     if callable(scope) and (named := scope(headers)) is not None:
         return Caller(hashed, prefix, f"named {named}")
     own_account = scope == "credential" or (scope != "gateway" and prefix)
-    return Caller(hashed, prefix, hashed.hex() if own_account else "gateway")
+    account = hashed.hex() if own_account else "gateway"
+    if within := headers.get("anthropic-workspace-id") or _project(path):  # each has a cache of its own
+        account += " " + digest(within)[:8].hex()
+    return Caller(hashed, prefix, account)
+
+
+def _project(path: str) -> str | None:
+    found = _VERTEX_PROJECT.search(path) if "/projects/" in path else None
+    return found[1] if found else None
 
 
 def _credential(headers: Headers) -> str:
@@ -59,3 +69,17 @@ def subagent_id(headers: Headers) -> str:
 
 def digest(*texts: str) -> bytes:
     return sha256("\0".join(texts).encode(errors="replace")).digest()
+
+
+def caller_name(headers: Headers) -> str | None:
+    """What an operator can work out from a key. A password is too easy to guess from its digest."""
+    secret = _credential(headers)
+    if not secret or secret.lower().startswith(("basic ", "digest ")):
+        return None
+    return sha256(secret.encode(errors="replace")).hexdigest()[:8]
+
+
+def with_query_key(headers: Headers, query: str) -> Headers:
+    """Google takes its API key in the query string too."""
+    keys = parse_qs(query).get("key")
+    return {"x-goog-api-key": keys[0], **headers} if keys else headers

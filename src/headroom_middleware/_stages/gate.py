@@ -50,6 +50,8 @@ def reason_to_only_observe(headers: Headers, auth: Auth, call: Call, settings: S
         return auth.mode
     if headers.get("authorization", "").startswith("AWS4-") or not _BODY_SIGNATURES.isdisjoint(headers):
         return "signed_body"
+    if call.names_cache:
+        return "stored_cache"
     if call.follow_ups_must_match or ("anthropic-beta" in headers and MATCHED_BETAS.search(headers["anthropic-beta"])):
         return "follow_up_must_match"
     return None

@@ -8,11 +8,11 @@ from .._model.decision import Decision
 from .._model.plan import Wish
 from .._model.report import Report
 from .._model.result import Drift
+from .labels import label_attributes
 
 Attributes = dict[str, Any]
 
 MAX_VALUE_LENGTH = 256  # of what a client chooses
-_STREAM_PATHS = "-stream", ":streamRawPredict"
 _LIFETIMES = {300: "5m", 1800: "30m", 3600: "1h", 43200: "12h"}
 
 
@@ -24,7 +24,7 @@ def opening_attributes(report: Report) -> Attributes:
         call = request.prompt.call
         attributes["gen_ai.provider.name"] = call.provider
         attributes["gen_ai.request.model"] = call.requested_model[:MAX_VALUE_LENGTH]
-        attributes["gen_ai.request.stream"] = bool(call.fields.get("stream")) or report.path.endswith(_STREAM_PATHS)
+        attributes["gen_ai.request.stream"] = call.stream
         if request.conversation:
             attributes["gen_ai.conversation.id"] = request.conversation[:MAX_VALUE_LENGTH]
     elif report.provider:
@@ -37,6 +37,8 @@ def closing_attributes(report: Report) -> Attributes:
     attributes: Attributes = {
         "http.response.status_code": report.status,
         "headroom.auth.mode": report.auth_mode,
+        "headroom.caller": report.caller,
+        "headroom.cache.held_seconds": report.held_seconds,
         "headroom.edits": result.edits or None,
         "headroom.skip.reason": result.skip_reason,
         "headroom.affinity_key": result.affinity_key,
@@ -80,6 +82,8 @@ def closing_attributes(report: Report) -> Attributes:
         }
     if report.decision:
         attributes |= _prompt_attributes(report.decision)
+    if result.labels:
+        attributes |= label_attributes(result.labels)
     if result.drift:
         attributes |= _drift_attributes(result.drift)
     return _known(attributes)

@@ -3,21 +3,23 @@
 from collections.abc import Callable
 
 from opentelemetry import metrics
-from opentelemetry.metrics import MeterProvider
 
 from .._model.report import Report
+from .._model.settings import Settings
 from .._version import VERSION
 from . import SCOPE
 from .attributes import MAX_VALUE_LENGTH, Attributes
+from .labels import OTHER, MetricLabels
 from .providers import ProviderWatch
 
 MAX_MODEL_LABELS = 40  # with a price, and as many again without, so that invented names cannot crowd out real ones
-_OTHER = "other"
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0)
 
 
 class Instruments:
-    def __init__(self, provider: MeterProvider | None, rates: Callable[[str, str, int, float], object]) -> None:
+    def __init__(self, settings: Settings, rates: Callable[[str, str, int, float], object]) -> None:
+        provider = settings.meter_provider
+        self._own_labels = MetricLabels(settings.labels if isinstance(settings.labels, dict) else ())
         self._rates = rates
         self.wanted = ProviderWatch(provider, metrics.get_meter_provider).found
         meter = metrics.get_meter(SCOPE, VERSION, provider)
@@ -39,14 +41,17 @@ class Instruments:
         )
         self._models: tuple[set[str], set[str]] = set(), set()
 
-    def error(self, stage: str) -> None:
-        self._errors.add(1, {"headroom.error.stage": stage})
+    def error(self, stage: str, report: Report | None = None) -> None:
+        own = self._own_labels.capped(report.result.labels, report.accepted) if report else {}
+        self._errors.add(1, {**own, "headroom.error.stage": stage})
 
     def record(self, report: Report) -> None:
-        result, labels = report.result, self._labels(report)
+        result = report.result
+        own = self._own_labels.capped(result.labels, report.accepted) if result.labels else {}
+        labels = self._labels(report) | own
         cause = {"headroom.cache.miss_cause": result.miss_cause} if result.miss_cause else {}
         self._requests.add(1, {**labels, "headroom.cache.outcome": result.outcome, **cause})
-        self._duration.record(report.own_time, {"headroom.api": report.api})
+        self._duration.record(report.own_time, {**own, "headroom.api": report.api})
         for edit in result.edits:
             self._edits.add(1, {**labels, "headroom.edit": edit})
         for edit in report.refused:
@@ -67,6 +72,8 @@ class Instruments:
             for name, count in (*counts, ("output", usage.output)):
                 if count:
                     self._tokens.add(count, {**labels, "headroom.token.kind": name})
+        if report.diagnosis and report.diagnosis.remedy:
+            cause["headroom.cache.remedy"] = report.diagnosis.remedy
         if result.tokens_lost:
             self._tokens_lost.add(result.tokens_lost, labels | cause)
         if result.cost_lost:
@@ -78,7 +85,7 @@ class Instruments:
 
     def _labels(self, report: Report) -> Attributes:
         if report.decision is None:
-            return {"gen_ai.provider.name": report.provider or _OTHER, "gen_ai.request.model": _OTHER}
+            return {"gen_ai.provider.name": report.provider or OTHER, "gen_ai.request.model": OTHER}
         request = report.decision.request
         call = request.prompt.call
         model = call.requested_model[:MAX_VALUE_LENGTH]
@@ -89,7 +96,7 @@ class Instruments:
             if report.accepted and len(admitted) < MAX_MODEL_LABELS:
                 admitted.add(model)
             else:
-                model = _OTHER
+                model = OTHER
         labels = {"gen_ai.provider.name": call.provider, "gen_ai.request.model": model}
         if request.arm:
             labels["headroom.holdout.arm"] = request.arm

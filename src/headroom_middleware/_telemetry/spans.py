@@ -34,18 +34,22 @@ class RequestSpan:
             if span.is_recording():
                 span.set_attributes(closing_attributes(report))
                 add_events(span, report)
-                self._set_status(report.status, error)
+                self._set_status(report, error)
         finally:
             span.end()
 
-    def _set_status(self, status: int | None, error: BaseException | None) -> None:
+    def _set_status(self, report: Report, error: BaseException | None) -> None:
         # The class alone: an exception's message can quote the prompt. A cancelled request is no error.
         if isinstance(error, Exception):
-            self._span.set_attribute("error.type", type(error).__qualname__)
-            self._span.set_status(StatusCode.ERROR)
-        elif status is not None and status >= 500:
-            self._span.set_attribute("error.type", str(status))
-            self._span.set_status(StatusCode.ERROR)
+            kind = type(error).__qualname__
+        elif report.status is not None and report.status >= 500:
+            kind = str(report.status)
+        elif report.usage and report.usage.error:
+            kind = report.usage.error
+        else:
+            return
+        self._span.set_attribute("error.type", kind)
+        self._span.set_status(StatusCode.ERROR)
 
 
 class Spans:

@@ -1,0 +1,86 @@
+"""What an error answer says in its own words, whatever its format, language or encoding."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+from msgspec import Struct
+
+from ..._model.errors import MAX_HELD_BYTES, ErrorAnswer, ErrorKind
+from ..._wire.response.encodings import inflate_start
+
+# Validators quote the request back, and its words must not be taken for theirs.
+_ECHO_KEYS = frozenset({"input", "body", "request", "request_body", "payload", "received", "messages"})
+_ECHO_START = re.compile(
+    r"""\{\s*\\*["'](?:model|role|messages|system|max_tokens|text)\\*["']\s*:|input_value=|"input":"""
+)
+_NOISE_KEY = re.compile(r"(?:^|[_-])id$|Id$|ID$|time|date")
+_MAX_DEPTH = 8
+
+_WORD = re.compile(r"[A-Za-z0-9_-]+|[^\W\x00-\x7f]")  # outside ASCII each letter, since some scripts have no spaces
+_NOISE_WORD = re.compile(r"\d|[a-z][A-Z]+[a-z]+[A-Z]+[a-z]+[A-Z]")  # numbers and ids
+_QUOTED = re.compile(r"""(?<!\w)(?:'[^']{0,400}'|"[^"]{0,400}"|`[^`]{0,400}`)""")
+_WHAT_WE_EDIT = re.compile(r"cach\w*|ttl|content|system|tools?|stream_options|include_usage", re.IGNORECASE)
+_MAX_WORDS = 64
+
+
+class Member(Struct, frozen=True):
+    """One value of an error document."""
+
+    key: str
+    value: str | float | bool
+
+
+class ErrorText(Struct, frozen=True):
+    status: int
+    members: list[Member]
+    text: str  # all their strings
+    kind: ErrorKind
+
+
+def read_error(answer: ErrorAnswer) -> ErrorText:
+    body = inflate_start(bytes(answer.body), answer.encoding, MAX_HELD_BYTES) or b""
+    text = body.replace(b"\0", b"").decode("utf-8-sig", "replace")  # without its zeros, UTF-16 reads as ASCII
+    try:
+        document = orjson.loads(text)
+    except ValueError:
+        document = re.sub(r"\\[nrt]", " ", text)
+    members = list(_members("", document, _MAX_DEPTH))
+    strings = "\n".join(member.value for member in members if isinstance(member.value, str))
+    return ErrorText(answer.status, members, strings, _kind(answer.status, members, strings))
+
+
+def _members(key: str, value: Any, depth: int) -> Iterator[Member]:
+    if isinstance(value, str):
+        yield Member(key, _ECHO_START.split(value, 1)[0])
+    elif isinstance(value, list) and depth:
+        for item in value:
+            yield from _members(key, item, depth - 1)
+    elif isinstance(value, dict) and depth:
+        for name, item in value.items():
+            if name not in _ECHO_KEYS:
+                yield from _members(name, item, depth - 1)
+    elif isinstance(value, int | float):
+        yield Member(key, value)
+
+
+def _kind(status: int, members: list[Member], text: str) -> ErrorKind:
+    codes, sentences = set(), []
+    for member in members:
+        value = member.value
+        if member.key in ("code", "type", "param", "loc"):
+            codes.add(value if member.key == "code" else re.sub(r"\d+", "", str(value)))
+        elif isinstance(value, str) and not _NOISE_KEY.search(member.key):
+            sentences.append(value)
+    subjects = frozenset(word.lower() for word in _WHAT_WE_EDIT.findall(text))
+    words = _words("\n".join(sentences))
+    unquoted = _words("\n".join(_QUOTED.sub(" ", sentence) for sentence in sentences))
+    return ErrorKind(hash((status, frozenset(codes), subjects)), words, hash(unquoted or words))
+
+
+def _words(text: str) -> tuple[int, ...]:
+    words = [hash(word) for word in _WORD.findall(text) if not _NOISE_WORD.search(word[:64])]
+    if len(words) > _MAX_WORDS:
+        return (*words[:_MAX_WORDS], hash(tuple(words)))
+    return tuple(words)

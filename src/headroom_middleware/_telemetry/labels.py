@@ -1,0 +1,42 @@
+"""Labels as attributes: capped in number and length, and on metrics in how many values they take."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+
+from .._model.settings import MAX_LABELS
+
+OTHER = "other"
+_PREFIX = "headroom.label."
+_MAX_NAME_LENGTH, _MAX_VALUE_LENGTH = 64, 128
+_MAX_METRIC_VALUES = 500
+
+
+def label_attributes(labels: Mapping[str, object]) -> dict[str, str]:
+    """The gateway may have put anything in."""
+    attributes = {}
+    for name, value in islice(list(labels.items()), MAX_LABELS):
+        if isinstance(name, str) and isinstance(value, str | int | float) and name and value != "":
+            attributes[_PREFIX + _text(name, _MAX_NAME_LENGTH)] = _text(str(value), _MAX_VALUE_LENGTH)
+    return attributes
+
+
+def _text(text: str, most: int) -> str:
+    return text[:most].encode(errors="replace").decode()  # a lone surrogate would fail a whole export
+
+
+class MetricLabels:
+    def __init__(self, names: Iterable[str]) -> None:
+        """`names` are those known from the settings."""
+        self._values: dict[str, set[str]] = {_PREFIX + name: set() for name in names}
+
+    def capped(self, labels: Mapping[str, object], accepted: bool) -> dict[str, str]:
+        """A value is admitted with its first 2xx, so that a rejected caller cannot use up the cap."""
+        capped = {}
+        for name, value in label_attributes(labels).items():
+            if accepted and len(self._values) < MAX_LABELS:
+                self._values.setdefault(name, set())
+            if (values := self._values.get(name)) is not None:
+                if accepted and len(values) < _MAX_METRIC_VALUES:
+                    values.add(value)
+                capped[name] = value if value in values else OTHER
+        return capped

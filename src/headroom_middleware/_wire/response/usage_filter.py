@@ -1,0 +1,63 @@
+"""Take the usage that we asked for out of a Chat Completions stream, for a client that did not ask."""
+
+import re
+
+import orjson
+
+_MAX_HELD_BYTES = 64 * 1024  # a longer event is output, and passes as it comes
+_EVENT_END = re.compile(rb"(?>\r\n|\r|\n){2}")
+_USAGE = re.compile(rb'"usage"\s*:\s*\{')
+_LONGEST_END = 4
+
+
+class UsageFilter:
+    """Holds at most one unfinished event."""
+
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+        self._too_long = False  # the start of the unfinished event has gone out
+        self._owes_line_feed = False  # we dropped an event up to a CR, whose LF may be still to come
+
+    def feed(self, chunk: bytes) -> bytes:
+        if not self._unfinished and not self._owes_line_feed and chunk.endswith(b"\n\n") and not _USAGE.search(chunk):
+            self._too_long = False
+            return chunk
+        if chunk and self._owes_line_feed:
+            chunk, self._owes_line_feed = chunk.removeprefix(b"\n"), False
+        data, searched = self._unfinished, max(0, len(self._unfinished) - _LONGEST_END)
+        data += chunk
+        passing, start = [], 0
+        for end in [found.end() for found in _EVENT_END.finditer(data, searched)]:
+            event = bytes(data[start:end])
+            if self._too_long or not _is_only_usage(event):
+                passing.append(event)
+            else:
+                self._owes_line_feed = end == len(data) and event.endswith(b"\r")
+            start, self._too_long = end, False
+        if len(data) - start > _MAX_HELD_BYTES or self._too_long:
+            kept = max(start, len(data) - _LONGEST_END)
+            passing.append(bytes(data[start:kept]))
+            start, self._too_long = kept, True
+        elif len(data) == start + 1 and data.endswith(b"\n"):  # the second half of a CRLF that ended an event
+            passing.append(b"\n")
+            start += 1
+        del data[:start]
+        return b"".join(passing)
+
+    def close(self) -> bytes:
+        rest, self._unfinished = bytes(self._unfinished), bytearray()
+        return rest if self._too_long or not _is_only_usage(rest) else b""
+
+
+def _is_only_usage(event: bytes) -> bool:
+    """Many hosts put usage on a chunk that has output too."""
+    if not _USAGE.search(event):
+        return False
+    data = [line[5:] for line in event.splitlines() if line.startswith(b"data:")]
+    try:
+        document = orjson.loads(b"\n".join(data))
+    except ValueError:
+        return False
+    if type(document) is not dict or document.get("error"):
+        return False
+    return type(document.get("usage")) is dict and document.get("choices") == []

@@ -128,6 +128,8 @@ class History(Struct, gc=False):
     opening: bytes = b""
     first_image: int | None = None  # the message that holds it
     first_thinking: int | None = None  # likewise
+    findings: list[Finding] = []  # in the opening message
+    early_findings: list[Finding] = []  # those that stand before much more of it
 
     @property
     def has_thinking(self) -> bool:
@@ -157,6 +159,7 @@ class Toolbox(Struct, gc=False):
     size: int
     markers: list[int]
     paths: list[str] | None = None  # of the tools in `digests`, where they lie inside groups
+    findings: list[Finding] = []
 
 
 class Call(Struct, gc=False):
@@ -190,3 +193,10 @@ class Prompt(Struct, gc=False):
     tools_span: Span
     system_span: Span
     history_start: int
+
+    @property
+    def findings(self) -> list[Finding]:
+        history = self.history
+        is_lone = len(history.messages) <= history.leading + 1  # then its end is the right place for a value
+        opening = history.early_findings if is_lone else history.findings
+        return [*(self.tools.findings if self.tools else ()), *self.system.findings, *opening]

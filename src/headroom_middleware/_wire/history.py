@@ -7,11 +7,13 @@ from operator import attrgetter
 from .._model.api import Api
 from .._model.json import Json, Span, UnreadableError
 from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, Block, ClientMarker, History, Message, System
+from . import work
 from .content import IMAGE_SIZE, read_content
 from .limits import check_parts
 from .memo import Memo
 from .splice import SEED, fingerprint, objects, parse_object
-from .system import add_system_message
+from .system import add_system_message, findings_weight
+from .volatile_places import scan_opening
 
 _MEMO_BYTES = 22 * 2**20
 _MEMO_PROBES = 8  # reaches back to a history a quarter as long; a shorter one would save little
@@ -24,7 +26,7 @@ class HistoryReader:
     def __init__(self) -> None:
         self._memo: Memo[History] = Memo(_MEMO_BYTES, _weight)
 
-    def read(self, api: Api, data: bytes, span: Span, caller: bytes) -> History:
+    def read(self, api: Api, data: bytes, span: Span, caller: bytes, allowance: work.Allowance | None) -> History:
         origin, array_end = span
         array = memoryview(data)[origin:array_end]
         # A history is kept under its bytes up to a round length, which its continuation has too.
@@ -42,11 +44,16 @@ class HistoryReader:
 
         messages, digests = history.messages, bytearray(history.message_digests)
         read_to = messages[-1].end if messages else 0
+        if allowance:
+            allowance.spend(work.HISTORY, data, origin + read_to, array_end)
         check_parts(data, origin + read_to, array_end)
         for element in objects(data, span, origin + read_to if messages else None):
             end = element.end - origin
             as_sent = fingerprint(array[read_to:end], SEED) if end > keyed else None
-            digests += _add(api, history, parse_object(element.raw), element.start - origin, end, as_sent)
+            message = parse_object(element.raw)
+            if allowance and not history.blocks and api.role(message) in api.system_roles:
+                allowance.spend(work.SYSTEM, data, element.start, element.end)
+            digests += _add(api, history, message, element.start - origin, end, as_sent)
             read_to = end
         history.message_digests = bytes(digests)
         if not messages:
@@ -66,7 +73,7 @@ def history_of_text(api: Api, text: str) -> History:
 
 def _weight(history: History) -> int:
     entries = len(history.messages) + len(history.blocks) + len(history.markers) + len(history.unmarkable_calls)
-    return 3000 + history.system.weight + 220 * entries
+    return 3000 + history.system.weight + 220 * entries + findings_weight(history.findings)
 
 
 def _round_down(length: int) -> int:
@@ -102,6 +109,8 @@ def _common_part(known: History, same_bytes: int, array: memoryview) -> History 
         opening=known.opening[: last.opening_end],
         first_image=_if_before(known.first_image, count),
         first_thinking=_if_before(known.first_thinking, count),
+        findings=known.findings,
+        early_findings=known.early_findings,
     )
 
 
@@ -128,6 +137,10 @@ def _add(api: Api, history: History, message: Json, start: int, end: int, as_sen
         digest, size = b"", 0
 
     content = read_content(api, message, role, history.unmarkable_calls)
+    message.clear()  # parsed, a long one takes more memory than all that is made of it
+    if not blocks:
+        path = f"{api.history_field}[{position}].{api.content_field}"
+        history.findings, history.early_findings = scan_opening(content.parts, path)
     header = content.header
     hasher = sha256(header)
     size += len(header)

@@ -8,14 +8,14 @@ from .._apis.routes import Match
 from .._model.api import Api
 from .._model.caller import Caller
 from .._model.json import UnreadableError, expect
-from .._model.prompt import OPENING_BYTES, Prompt, System, Toolbox
+from .._model.prompt import OPENING_BYTES, History, Prompt, System, Toolbox
 from .._model.settings import Settings
+from . import work
 from .history import HistoryReader, history_of_text
-from .limits import is_heavy
 from .memo import Memo, Value
 from .outline import Outline, Section, read_outline
 from .splice import mask_lone_surrogates, parse
-from .system import joined, read_system_field
+from .system import findings_weight, joined, read_system_field
 from .tool_order import ToolPolicy
 from .tools import read_tools
 
@@ -39,22 +39,28 @@ class PromptReader:
         self._toolboxes: Memo[_Known[Toolbox | None]] = Memo(18 * 2**20, _toolbox_weight)
         self._systems: Memo[_Known[System]] = Memo(8 * 2**20, _system_weight)
 
-    is_heavy = staticmethod(is_heavy)
+    is_heavy = staticmethod(work.is_heavy)
 
-    def read(self, body: bytes, route: Match, caller: Caller) -> tuple[Api, Prompt]:
-        """Return the dialect that the body is in, and its prompt. Raises UnreadableError."""
+    def read(self, body: bytes, route: Match, caller: Caller, *, light: bool = False) -> tuple[Api, Prompt]:
+        """Return the dialect that the body is in, and its prompt. Raises UnreadableError.
+
+        With `light`, raises HeavyError before it takes on more work than an event loop can spare.
+        """
+        allowance = work.Allowance(body) if light else None
         key = route.key, caller.key_prefix, body[:_OUTLINE_KEY_BYTES]
         if outline := self._outlines.get(key):
             try:
-                if prompt := self._recall(outline, body, caller):
+                if prompt := self._recall(outline, body, caller, allowance):
                     return outline.api, prompt
             except (UnreadableError, msgspec.DecodeError, ValueError, RecursionError):
                 pass  # what stands in the history's place is not one whole array, so the body has to be split
+        if allowance:
+            allowance.spend(work.OUTLINE, body, 0, len(body))
         try:
             data, outline = self._outline(body, route, caller)
-            system = self._read_system(outline, data)
-            tools = self._read_tools(outline, body, data)
-            prompt = self._fill(outline, body, data, caller, system, tools)
+            system = self._read_system(outline, data, allowance)
+            tools = self._read_tools(outline, body, data, allowance)
+            history = self._read_history(outline, data, caller, allowance)
         except RecursionError:
             raise UnreadableError("too_deep") from None
         except msgspec.ValidationError:
@@ -63,9 +69,9 @@ class PromptReader:
             raise UnreadableError("invalid_json") from None
         if data is body:
             self._outlines[key] = outline
-        return outline.api, prompt
+        return outline.api, _prompt(outline, body, data, tools, system, history)
 
-    def _recall(self, outline: Outline, body: bytes, caller: Caller) -> Prompt | None:
+    def _recall(self, outline: Outline, body: bytes, caller: Caller, allowance: work.Allowance | None) -> Prompt | None:
         """The prompt, if this body differs from the outlined one only in its history."""
         if len(body) <= outline.before + outline.after:
             return None
@@ -86,7 +92,7 @@ class PromptReader:
             if known_tools is None:
                 return None
             tools = known_tools.value
-        return self._fill(outline, body, body, caller, system, tools)
+        return _prompt(outline, body, body, tools, system, self._read_history(outline, body, caller, allowance))
 
     def _outline(self, body: bytes, route: Match, caller: Caller) -> tuple[bytes, Outline]:
         """Return the bytes that parsed, too."""
@@ -98,48 +104,57 @@ class PromptReader:
                 raise
             return masked, read_outline(masked, route, caller.key_prefix, self._aliases, self._tool_policy)
 
-    def _fill(
-        self, outline: Outline, body: bytes, data: bytes, caller: Caller, system: System | None, tools: Toolbox | None
-    ) -> Prompt:
-        api, size = outline.api, len(data)
-        start, end = outline.before, size - outline.after
+    def _read_history(self, outline: Outline, data: bytes, caller: Caller, allowance: work.Allowance | None) -> History:
+        start, end = outline.before, len(data) - outline.after
         if data.startswith(b"[", start):
-            history = self._history.read(api, data, (start, end), caller.id)
-        elif api.history_may_be_text:
-            history = history_of_text(api, expect(parse(data[start:end]), str))
-        else:
+            return self._history.read(outline.api, data, (start, end), caller.id, allowance)
+        if not outline.api.history_may_be_text:
             raise UnreadableError("wrong_shape")
-        if system is None:
-            system = history.system
-        elif history.leading:
-            system = joined(system, history.system)
-        tools_span = outline.tools.span(size) if outline.tools else _NOWHERE
-        system_span = outline.system.span(size) if outline.system else _NOWHERE
-        return Prompt(body, data, outline.call, tools, system, history, tools_span, system_span, start)
+        if allowance:
+            allowance.spend(work.HISTORY, data, start, end)
+        return history_of_text(outline.api, expect(parse(data[start:end]), str))
 
-    def _read_system(self, outline: Outline, data: bytes) -> System | None:
+    def _read_system(self, outline: Outline, data: bytes, allowance: work.Allowance | None) -> System | None:
         section = outline.system
         if section is None:
             return None
         if known := _known(self._systems, section, data):
             return known.value
         start, end = section.span(len(data))
+        if allowance:
+            allowance.spend(work.SYSTEM, data, start, end)
         system = read_system_field(outline.api, parse(memoryview(data)[start:end]))
         self._systems[section.key] = _Known(data[start:end], system)
         return system
 
-    def _read_tools(self, outline: Outline, body: bytes, data: bytes) -> Toolbox | None:
+    def _read_tools(
+        self, outline: Outline, body: bytes, data: bytes, allowance: work.Allowance | None
+    ) -> Toolbox | None:
         section = outline.tools
         if section is None:
             return None
         if known := _known(self._toolboxes, section, body):
             return known.value
         start, end = section.span(len(body))
+        if allowance:
+            allowance.spend(work.TOOLS, data, start, end)
         raw = body[start:end]
         masked = not data.startswith(raw, start)
         tools = read_tools(outline.api, data[start:end] if masked else raw, outline.tool_policy, masked)
         self._toolboxes[section.key] = _Known(raw, tools)
         return tools
+
+
+def _prompt(
+    outline: Outline, body: bytes, data: bytes, tools: Toolbox | None, system: System | None, history: History
+) -> Prompt:
+    if system is None:
+        system = history.system
+    elif history.leading:
+        system = joined(system, history.system)
+    tools_span = outline.tools.span(len(data)) if outline.tools else _NOWHERE
+    system_span = outline.system.span(len(data)) if outline.system else _NOWHERE
+    return Prompt(body, data, outline.call, tools, system, history, tools_span, system_span, outline.before)
 
 
 def _known(memo: Memo[_Known[Value]], section: Section, body: bytes) -> _Known[Value] | None:
@@ -158,7 +173,8 @@ def _outline_weight(outline: Outline) -> int:
 def _toolbox_weight(known: _Known[Toolbox | None]) -> int:
     tools = known.value
     entries = len(tools.digests) + len(tools.markers) + len(tools.paths or ()) if tools else 0
-    return 1200 + 2 * (len(known.raw) + OPENING_BYTES) + 200 * entries
+    findings = findings_weight(tools.findings) if tools else 0
+    return 1200 + 2 * (len(known.raw) + OPENING_BYTES) + 200 * entries + findings
 
 
 def _system_weight(known: _Known[System]) -> int:

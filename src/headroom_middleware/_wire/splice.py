@@ -11,7 +11,7 @@ from xxhash import xxh3_128_intdigest
 
 from .._model.api import Api
 from .._model.json import Slot, Span, UnreadableError
-from .limits import MAX_FIELDS, check_count
+from .limits import FIELDS
 
 
 class Edit(msgspec.Struct, gc=False):
@@ -53,7 +53,7 @@ def members(data: bytes, span: Span) -> dict[str, Span]:
     at, end = span
     found = {}
     raws = _split_object(memoryview(data)[at:end])
-    check_count(len(raws), MAX_FIELDS)
+    FIELDS.check(len(raws))
     for key, raw in raws.items():
         name = _before_member(data, at)
         if name is None or not data.startswith(raw, name.end()):

@@ -9,8 +9,9 @@ from .._model.api import Api
 from .._model.json import Json, expect
 from .._model.prompt import OPENING_BYTES, SHORT_DIGEST_BYTES, TEXT, Block, ClientMarker, System, SystemBlock
 from .._model.records import BlockDigest
+from .._model.result import Finding
 from .content import IMAGE_SIZE, read_content
-from .limits import MAX_SYSTEM_BLOCKS, check_count
+from .limits import SYSTEM_BLOCKS
 from .volatile import scan
 
 # A change past these is still seen, but is placed at the limit.
@@ -39,7 +40,7 @@ def read_system_field(api: Api, value: Any) -> System:
 def add_system_message(api: Api, system: System, message: Json, path: str, position: int | None) -> None:
     """Add a leading message, or with no `position` the top-level system field dressed as one."""
     content = read_content(api, message, message.get("role", "system"), set())
-    check_count(len(system.blocks) + len(content.parts), MAX_SYSTEM_BLOCKS)
+    SYSTEM_BLOCKS.check(len(system.blocks) + len(content.parts))
     header = content.header
     for part in content.parts:
         is_billing = not system.blocks and _is_billing_block(part.text)
@@ -88,4 +89,8 @@ def _append(system: System, each: SystemBlock) -> None:
         room = _MAX_DIGESTED_LINES * SHORT_DIGEST_BYTES - sum(len(known.lines) for known in system.block_digests)
         system.block_digests.append(BlockDigest(each.block.digest[:8], each.line_digests[:room]))
     system.weight += 900 + min(each.block.size, OPENING_BYTES) + 16 * len(each.line_offsets)
-    system.weight += sum(300 + len(found.text) for found in each.findings)
+    system.weight += findings_weight(each.findings)
+
+
+def findings_weight(findings: list[Finding]) -> int:
+    return sum([300 + len(found.text) for found in findings]) if findings else 0

@@ -2,6 +2,7 @@
 
 from hashlib import sha256
 from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct
 
@@ -9,6 +10,7 @@ from .._model.api import Api
 from .._model.json import Json, UnreadableError, encode, encode_sorted, expect
 from .._model.prompt import SHORT_DIGEST_BYTES
 from .._model.records import ToolDigest
+from .limits import TOOLS
 from .schema_order import sort_tool_keys
 
 # Where a definition has no others, its schema is its only nested value, and every key may be sorted at once.
@@ -50,10 +52,12 @@ def tool_digest(name: str, digest: bytes, index: int) -> ToolDigest:
 
 
 class ToolSorter:
-    def __init__(self, api: Api, policy: ToolPolicy) -> None:
+    def __init__(self, api: Api, policy: ToolPolicy, list_bytes: int) -> None:
         self._api = api
         self._policy = policy
         self._usual_keys = _USUAL_KEYS.union(api.schema_keys)
+        self._list_bytes = list_bytes
+        self._member_count = 0
 
     def stabilize(self, tool: Json, definition: Json, position: int, forced: bool) -> StableTool:
         name = self._checked_name(tool, definition)
@@ -74,8 +78,10 @@ class ToolSorter:
             stable = encode(sort_tool_keys(tool, definition, self._api.schema_keys, keep_properties))
         return StableTool(name, sha256(canonical).digest(), stable, position, digests, group)
 
-    def _members(self, tools: object) -> list[_Member]:
-        members = [self._member(expect(tool, dict), position) for position, tool in enumerate(expect(tools, list))]
+    def _members(self, tools: Any) -> list[_Member]:
+        self._member_count += len(expect(tools, list))
+        TOOLS.check(self._member_count, self._list_bytes)
+        members = [self._member(expect(tool, dict), position) for position, tool in enumerate(tools)]
         return sorted(members) if self._policy.sort_tools else members
 
     def _member(self, tool: Json, position: int) -> _Member:

@@ -8,8 +8,10 @@ from .._model.api import Api
 from .._model.json import Json, Span, UnreadableError, encode
 from .._model.prompt import OPENING_BYTES, Toolbox, ToolLayout
 from .._model.records import ToolDigest
+from .limits import TOOLS
 from .splice import Edit, apply, marker_slot, objects
 from .tool_order import StableTool, ToolPolicy, ToolSorter, tool_digest
+from .volatile_places import ToolScan
 
 # For digests only: 1e-05 and 0.00001 are one number to the provider.
 _parse_decimals = msgspec.json.Decoder(float_hook=float).decode
@@ -27,16 +29,19 @@ class _ToolList:
         self.spans: list[Span] = []
         self.compact: list[bytes] = []  # without white space or markers
         self.markers: list[int] = []
+        self.scan = ToolScan(api)
 
         parse_tool = msgspec.json.Decoder(dict, float_hook=self._keep_decimal).decode
-        sorter = ToolSorter(api, policy)
+        sorter = ToolSorter(api, policy, len(raw))
         elements = list(objects(raw, (0, len(raw))))
+        TOOLS.check(len(elements), len(raw))
         if api.marker_is_element:
             elements = [each for each in elements if not self._take_marker_element(parse_tool(each.raw))]
         forced = policy.forcing and len(elements) == 1
         for position, element in enumerate(elements):
             tool = parse_tool(element.raw)
             definition = api.tool_definition(tool)
+            self.scan.add(tool, definition, position)
             for holder in (tool,) if tool is definition else (tool, definition):
                 if holder.get("cache_control") is not None:
                     self.markers.append(api.marker_ttl(holder.pop("cache_control")))
@@ -96,7 +101,9 @@ def read_tools(api: Api, raw: bytes, policy: ToolPolicy, masked: bool) -> Toolbo
     in_prefix = [tool for tool in tools if tool.position not in sent.deferred]
     digests = [tool_digest(tool.name, tool.digest, tool.position) for tool in in_prefix]
     size = sum([len(tool.stable) for tool in in_prefix])
-    toolbox = Toolbox(sent_layout, sent_layout, None, (), None, digests, size, sent.markers)
+    toolbox = Toolbox(
+        sent_layout, sent_layout, None, (), None, digests, size, sent.markers, findings=sent.scan.findings
+    )
     if api.groups_are_mere_lists:
         toolbox.digests, toolbox.paths = _ungrouped(api, in_prefix)
     if sent.markers or masked:

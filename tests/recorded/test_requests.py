@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from headroom_middleware._cli.emulator import Provider, Refused
-from headroom_middleware._cli.emulator.endpoints import find_served_endpoint
+from headroom_middleware._cli.emulator import Provider, Refused, find_endpoint
 from tests.support.harness import START, Answer, Gateway
 from tests.support.meaning import assert_same_meaning, marker_paths
 
@@ -37,7 +36,7 @@ def replay(shell, rows, placement):
 
 
 def refusal(path, body):
-    endpoint = find_served_endpoint(path)
+    endpoint = find_endpoint(path)
     try:
         Provider().serve(endpoint.api, json.loads(body), START, model=endpoint.model)
     except Refused as error:

@@ -25,8 +25,8 @@ _SIGNATURES = _spellings("thoughtSignature")
 _SAMPLING = _spellings("maxOutputTokens", "temperature", "topP", "topK", "seed", "stopSequences", "candidateCount")
 _TIERS = {"ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority"}  # Vertex's traffic types
 
-_GEMINI_2_5 = CacheRules("automatic", minimum=2048, rounding=128)
-_GEMINI_3 = CacheRules("automatic", minimum=4096, rounding=128)
+_GEMINI_2_5 = CacheRules("automatic", minimum=2048, rounding=1024)
+_GEMINI_3 = CacheRules("automatic", minimum=4096, rounding=1024)
 _GEMINI_4 = CacheRules("automatic", minimum=4096, rounding=2050, read_price=0.05)
 
 
@@ -35,6 +35,7 @@ class GeminiGenerate(Api):
     path_endings = (":generateContent", ":streamGenerateContent")
     path_pattern = r"/(?:models|tunedModels|endpoints)/(?P<model>[^:]{1,2048}):(?:generate|streamGenerate)Content"
     stream_endings = (":streamGenerateContent",)
+    key_parameter = "key"
     opened_fields = _spellings("generationConfig")
     history_field = "contents"
     content_field = "parts"

@@ -64,7 +64,7 @@ class OpenAIShaped(TypedBlocks):
             return _IN_MEMORY
         if model.version == (5, 5):
             return CacheRules("automatic", 1024, 86400, rounding=2048)
-        if fields.get("prompt_cache_retention") == "24h":
+        if (fields.get("prompt_cache_retention") or _default_retention(model, provider)) == "24h":
             return CacheRules("automatic", 1024, 86400, rounding=128)
         return _IN_MEMORY
 
@@ -109,6 +109,12 @@ def count_hidden_reasoning(counts: Json, details: Json, usage: Usage) -> None:
         cut_off = "length" in (usage.finish_reasons or ())  # then some hosts estimate more reasoning than output
         if gemini_on_vercel or (reasoning > usage.output and not cut_off):
             usage.output += reasoning
+
+
+def _default_retention(model: Model, provider: str) -> str:
+    """OpenAI's, for an account without zero data retention. Azure keeps the short one."""
+    has_extended = model.is_at_least(4, 1) and model.version != (4, 5) and not model.family.endswith(("-mini", "-nano"))
+    return "24h" if has_extended and provider == "openai" else "in_memory"
 
 
 def _hosted_by_openai(model: Model, provider: str) -> bool:

@@ -30,6 +30,7 @@ class Api(ABC):
     path_endings: ClassVar[tuple[str, ...]]
     path_pattern: ClassVar[str | None] = None  # must match too; its group `model` names the model
     stream_endings: ClassVar[tuple[str, ...]] = ()  # the paths that stream whatever the body says
+    key_parameter: ClassVar[str | None] = None  # of the query string, where that may hold the API key
 
     # Where the prompt lies.
     opened_fields: ClassVar[tuple[str, ...]] = ()  # objects whose members count as fields, named "outer.inner"

@@ -18,7 +18,9 @@ from .volatile_places import scan_opening
 _MEMO_BYTES = 22 * 2**20
 _MEMO_PROBES = 8  # reaches back to a history a quarter as long; a shorter one would save little
 _SHORTEST_KEPT = 512
-_ROLES = {role: role for role in ("user", "assistant", "tool")}  # what is kept is our string, never the client's
+_SLIGHT = 8192  # new bytes that are cheap whatever they hold, as most turns are
+# What is kept is our string, never the client's.
+_ROLES = {"user": "user", "assistant": "assistant", "tool": "tool", "system": "system", "developer": "system"}
 _end, _covers = attrgetter("end"), attrgetter("covers")
 
 
@@ -44,9 +46,10 @@ class HistoryReader:
 
         messages, digests = history.messages, bytearray(history.message_digests)
         read_to = messages[-1].end if messages else 0
-        if allowance:
-            allowance.spend(work.HISTORY, data, origin + read_to, array_end)
-        check_parts(data, origin + read_to, array_end)
+        if len(array) - read_to > _SLIGHT:
+            if allowance:
+                allowance.spend(work.HISTORY, data, origin + read_to, array_end)
+            check_parts(data, origin + read_to, array_end)
         for element in objects(data, span, origin + read_to if messages else None):
             end = element.end - origin
             as_sent = fingerprint(array[read_to:end], SEED) if end > keyed else None
@@ -105,7 +108,7 @@ def _common_part(known: History, same_bytes: int, array: memoryview) -> History 
         message_digests=known.message_digests[: (count - known.leading) * SHORT_DIGEST_BYTES],
         turn_ends=known.turn_ends[: bisect_left(known.turn_ends, last.blocks_end - 1)],
         markers=known.markers[: bisect_right(known.markers, last.blocks_end, key=_covers)],
-        unmarkable_calls=set(known.unmarkable_calls),
+        unmarkable_calls=known.unmarkable_calls.copy(),
         opening=known.opening[: last.opening_end],
         first_image=_if_before(known.first_image, count),
         first_thinking=_if_before(known.first_thinking, count),
@@ -164,6 +167,6 @@ def _add(api: Api, history: History, message: Json, start: int, end: int, as_sen
         if len(history.opening) < OPENING_BYTES:
             history.opening = (history.opening + header + part.tag + part.form[:OPENING_BYTES])[:OPENING_BYTES]
             opening_end = len(history.opening)
-    role = _ROLES.get(role) or ("system" if role in ("system", "developer") else "other")
+    role = _ROLES.get(role, "other")
     messages.append(Message(start, end, as_sent, role, digest, len(blocks), opening_end, content.plain))
     return message_digest[:SHORT_DIGEST_BYTES]

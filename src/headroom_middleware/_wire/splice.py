@@ -85,12 +85,13 @@ def objects(data: bytes, span: Span, after: int | None = None) -> Iterator[Eleme
         yield Element(start, at, raw)
 
 
-def marker_slot(api: Api, data: bytes, span: Span, origin: int = 0) -> Slot:
-    """For a marker on the block or tool at `span`."""
+def marker_slot(api: Api, data: bytes, span: Span, origin: int = 0, *, bare: bool = False) -> Slot:
+    """For a marker on the block or tool at `span`. A bare one is known to have no such member, and is not parsed."""
     if api.marker_is_element:
         end = span[1] - origin
         return Slot(end, end, b',{"%b":%%b}' % api.marker_field.encode())
-    return member_slot(data, span, api.marker_field, origin)
+    find = last_member_slot if bare else member_slot
+    return find(data, span, api.marker_field, origin)
 
 
 def member_slot(data: bytes, span: Span, key: str, origin: int = 0) -> Slot:

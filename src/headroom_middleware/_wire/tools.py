@@ -24,6 +24,7 @@ class _ToolList:
         self._api = api
         self._has_decimals = False
         self._unmarkable: set[int] = set()
+        self._bare = True  # no tool has a member for a marker, not even a null one
         self.deferred: set[int] = set()  # these lie outside the prefix
         self.tools: list[StableTool] = []
         self.spans: list[Span] = []
@@ -42,6 +43,8 @@ class _ToolList:
             tool = parse_tool(element.raw)
             definition = api.tool_definition(tool)
             self.scan.add(tool, definition, position)
+            if api.marker_field in tool:
+                self._bare = False
             for holder in (tool,) if tool is definition else (tool, definition):
                 if holder.get("cache_control") is not None:
                     self.markers.append(api.marker_ttl(holder.pop("cache_control")))
@@ -76,12 +79,14 @@ class _ToolList:
         digest, opening = sha256(), b""
         for form in prefix:
             digest.update(encode(_parse_decimals(form)) if self._has_decimals else form)
-            if len(opening) < OPENING_BYTES:
-                opening += form[: OPENING_BYTES - len(opening)]
+        for form in prefix:
+            opening += form[: OPENING_BYTES - len(opening)]
+            if len(opening) == OPENING_BYTES:
+                break
         slot = None
         for tool, span in zip(reversed(order), reversed(spans), strict=True):
             if tool.position not in self.deferred and tool.position not in self._unmarkable:
-                slot = marker_slot(self._api, data, span)
+                slot = marker_slot(self._api, data, span, bare=self._bare)
                 break
         return ToolLayout(digest.digest()[:12], opening, slot)
 

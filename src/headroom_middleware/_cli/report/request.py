@@ -15,6 +15,7 @@ _Count = Annotated[int, Meta(ge=0, le=10**15)]
 
 
 class Request(Struct, gc=False):
+    api: str | None = field(default=None, name="headroom.api")
     model: str | None = field(default=None, name="gen_ai.request.model")
     app: str | None = field(default=None, name="headroom.app")
     caller: str | None = field(default=None, name="headroom.caller")
@@ -60,7 +61,7 @@ def read_request(attributes: Mapping[str, object]) -> Request | None:
     ours: dict[str, object] = {}
     labels: dict[str, str] = {}
     for name, value in attributes.items():
-        if name in _ATTRIBUTES:
+        if name in ATTRIBUTES:
             ours[name] = value
         elif name.startswith(LABEL_PREFIX):
             labels[name.removeprefix(LABEL_PREFIX)] = str(value)
@@ -69,4 +70,4 @@ def read_request(attributes: Mapping[str, object]) -> Request | None:
     return request
 
 
-_ATTRIBUTES = frozenset(name for name in Request.__struct_encode_fields__ if "." in name)
+ATTRIBUTES = frozenset(name for name in Request.__struct_encode_fields__ if "." in name)

@@ -8,15 +8,28 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
-from .request import Request, read_request
+from .request import ATTRIBUTES, LABEL_PREFIX, Request, read_request
 
 _THRESHOLD = re.compile(r"\bot=(?:[^,]*;)?th:([0-9a-f]{1,14})\b")
 _RATIO_SAMPLERS = ("probabilistic", "traceidratio")
+_WANTED = ATTRIBUTES | {"w3c.tracestate", "sampler.type", "sampler.param", "SampleRate"}
+
+
+class _Value(Struct, gc=False, rename="camel"):
+    string_value: Any = None
+    int_value: Any = None
+    double_value: Any = None
+    bool_value: Any = None
 
 
 class _Attribute(Struct, gc=False):
     key: str
-    value: Any = None  # OTLP wraps it in an object whose one key names its type
+    value: _Value | None = None
+
+
+class _Tag(Struct, gc=False):
+    key: str
+    value: Any = None
 
 
 class _Span(Struct, gc=False, rename="camel"):
@@ -29,7 +42,7 @@ class _Span(Struct, gc=False, rename="camel"):
     jaeger_trace_id: str = field(default="", name="traceID")
     jaeger_span_id: str = field(default="", name="spanID")
     jaeger_microseconds: Annotated[float, Meta(ge=0, le=2e16)] = field(default=0, name="startTime")
-    tags: list[_Attribute] | None = None
+    tags: list[_Tag] | None = None
 
 
 _decode_span = msgspec.json.Decoder(_Span, strict=False).decode
@@ -38,10 +51,11 @@ _decode_span = msgspec.json.Decoder(_Span, strict=False).decode
 def read_span(source: object) -> Request | None:
     """None for a span that is not the middleware's. Raises `msgspec.ValidationError`."""
     span = _decode_span(source) if isinstance(source, Raw) else msgspec.convert(source, _Span, strict=False)
-    if span.attributes:
-        attributes = {each.key: _unwrap(each.value) for each in span.attributes}
-    else:
-        attributes = {each.key: each.value for each in span.tags or ()}
+    attributes = {
+        each.key: each.value.string_value or _scalar(each.value)
+        for each in span.attributes or ()
+        if each.value and (each.key in _WANTED or each.key.startswith(LABEL_PREFIX))
+    } or {each.key: each.value for each in span.tags or ()}
     request = read_request(attributes)
     if request is not None:
         request.trace_id = _in_full(span.trace_id or span.jaeger_trace_id, 32)
@@ -51,12 +65,12 @@ def read_span(source: object) -> Request | None:
     return request
 
 
-def _unwrap(value: object) -> object:
-    if type(value) is dict:
-        for inner in value.values():
-            return inner
-        return None
-    return value
+def _scalar(value: _Value) -> object:
+    if value.int_value is not None:
+        return value.int_value
+    if value.double_value is not None:
+        return value.double_value
+    return value.string_value if value.bool_value is None else value.bool_value
 
 
 def _in_full(identifier: str, digits: int) -> str:

@@ -124,7 +124,8 @@ def test_a_cut_download_and_a_cut_gzip_file_give_what_they_hold(report):
 
 
 def test_the_terminal_names_bad_lines(report):
-    assert "spans.json, line 4: not JSON" in report(CLEAN + "oops\n").output.replace("\n", "").replace("  ", " ")
+    unwrapped = "".join(report(CLEAN + "oops\n").output.split())
+    assert "spans.json,line4:notJSON" in unwrapped
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """What the metrics count, and how many series they can grow to."""
 
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
 from tests.support.conversations import CLAUDE, GPT4_CHAT, SESSION, TOOLS, chat_usage, claude_usage, document
 from tests.support.harness import Answer
 
@@ -67,3 +70,13 @@ def test_a_known_models_failures_keep_its_label(gateway):
     app.answer = lambda call: Answer(529)
     CLAUDE.post(app)
     assert by(app, "headroom.requests", MODEL) == {CLAUDE.model: 2}
+
+
+def test_two_middlewares_on_one_provider_both_count(gateway):
+    reader = InMemoryMetricReader()
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+    for app in (gateway(meter_provider=provider), gateway(meter_provider=provider)):
+        CLAUDE.post(app)
+    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    (requests,) = (each for each in scope.metrics if each.name == "headroom.requests")
+    assert [point.value for point in requests.data.data_points] == [2]

@@ -4,6 +4,7 @@ from cachetools import LRUCache
 
 from .._model.habits import Counts, Evidence, Habit, estimate
 from .._model.records import HABITS, Habits, Tally, Visit, Writes
+from .accounts import Accounts
 from .table import Table
 
 _INTERVAL = 2.0  # seconds
@@ -16,6 +17,7 @@ class Ledger:
     def __init__(self, table: Table[Habits]) -> None:
         self._table = table
         self._evidence: LRUCache[tuple[tuple[bytes, ...], str], Evidence] = LRUCache(8192)
+        self.accounts = Accounts()
 
     def evidence(self, visit: Visit) -> Evidence:
         key = visit.families, visit.kind

@@ -12,7 +12,7 @@ class Decision(Struct, frozen=True):
     request: Request
     policy: Policy
     recall: Recall
-    outlook: Outlook
+    outlook: Outlook | None  # None where nothing is learned
     plan: Plan
     findings: tuple[Finding, ...]
     pending_blocks: int  # how many leading blocks an unanswered request was writing

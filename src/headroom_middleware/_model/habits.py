@@ -15,7 +15,7 @@ from .records import TALLY_SCALES, Tally
 # The places in a tally. Uses that did not come back soon have three scales to age them by, and the three views.
 _FRESH, _YOUNG, _WAITING = 0, 1, 2
 _NOT_SOON, _SOON, _LATE = 3, 6, 9
-_KEPT, _LOST = 12, 13
+_KEPT, _LOST = 12, 13  # only version 0.1 counts here: lost entries are now counted for each caller
 _VIEWS = [(view, TALLY_SCALES[_NOT_SOON + view]) for view in (2, 1, 0)]
 _PRIOR_USES = 3.0  # how many uses a prior is worth
 
@@ -25,7 +25,11 @@ class Habit(Struct, gc=False):
 
     short: float
     long: float
-    kept: float  # the part of those chances that is up to the provider: that it still has the entry
+
+    @property
+    def late(self) -> float:
+        """The chance that it is read within the hour, if it is not within five minutes."""
+        return (self.long - self.short) / (1 - self.short) if self.short < 1 else 0.0
 
 
 class Counts(Struct, gc=False):
@@ -36,13 +40,11 @@ class Counts(Struct, gc=False):
     late: float = 0.0  # failing that, within the hour
     undone: float = 0.0  # the part of `soon` that follows a use which we counted
     undone_age: float = 0.0  # that, times the age of those uses
-    kept: float = 0.0  # came back in time, and the provider still had the entry
-    lost: float = 0.0
 
     def as_tally(self, at: float) -> Tally:
         age = self.undone and self.undone_age / self.undone
         not_soon = [self.used - self.undone * exp(-age / scale) for scale in TALLY_SCALES[:_SOON]]
-        return Tally(at, [*not_soon, *[self.soon] * len(_VIEWS), *[self.late] * len(_VIEWS), self.kept, self.lost])
+        return Tally(at, [*not_soon, *[self.soon] * len(_VIEWS), *[self.late] * len(_VIEWS), 0.0, 0.0])
 
 
 class Evidence(Struct, gc=False):
@@ -69,4 +71,4 @@ def estimate(tallies: list[Tally], now: float, weight: int) -> Habit:
                 long_overdue = (not_soon - sums[_WAITING]) * scale / (scale - waiting_scale)
                 late = (came_late + strength * late) / (max(came_late, long_overdue) + strength)
         kept = (sums[_KEPT] + strength * kept) / (sums[_KEPT] + sums[_LOST] + strength)
-    return Habit(kept * soon, kept * (soon + (1 - soon) * late), kept)
+    return Habit(kept * soon, kept * (soon + (1 - soon) * late))

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from .account import Strategy
 from .habits import Evidence, Habit
 from .records import Link, Visit
 
@@ -14,6 +15,11 @@ class Wish(Struct, gc=False):
     chance: float | None = None  # that its prefix comes back, where that is the reason
 
 
+class Placement(Struct, gc=False):
+    markers: dict[int, Wish] = {}  # by position, the most useful first
+    lifetimes: dict[int, int] = {}
+
+
 class Cut(Struct, gc=False):
     """The end of a part of the prompt that may have a future of its own."""
 
@@ -24,30 +30,40 @@ class Cut(Struct, gc=False):
     habit: Habit | None  # None where the provider holds the prefix already
 
 
-class Outlook(Struct, frozen=True):
+class Outlook(Struct, gc=False):
     """What placement has learned that bears on one request."""
 
     cuts: list[Cut]
+    entries: dict[int, int]  # the lifetimes, by position, of the live entries that the learned strategy has left
+    later_pause: float  # the chance that a conversation which goes on will pause for more than five minutes
+    being_written: int  # how many leading blocks another request has only just begun to write
+    retention_name: bytes
+    head_kept: float  # the chances that the provider still has such an entry of this caller's
+    history_kept: float
+    account_names: list[bytes]  # of the running accounts that the request is booked to, the narrowest first
+    strategy: Strategy
+
+
+class Alternatives(Struct, gc=False):
+    """What each strategy of the running account would mark."""
+
+    learned: dict[int, int]  # lifetimes by position
+    fixed: dict[int, Wish]
+    followed: Strategy
+    longest_lifetime: int
 
 
 class Plan(Struct, frozen=True):
-    chooser: str  # whose choice the markers were
+    chooser: str  # whose choice the markers were; "middleware" too where it may complete the client's
     lifetimes: dict[int, int]  # by position, of every entry that the request asks for, whoever chose it
     edits: tuple[str, ...] = ()
     markers: dict[int, Wish] = {}  # ours, by position
     block_markers: dict[int, int] = {}  # the lifetimes of those of them that are written on blocks
     fields: dict[str, bytes] = {}  # what we add at the top level, as JSON
-    declined: list[Cut] = []  # the cuts past our last marker
-
-
-class Return(Struct, gc=False):
-    """A prefix that has come back."""
-
-    position: int
-    link: Link  # as its last use left it
-    visit: Visit
+    declined: list[Cut] = []  # the cuts past the last marker
+    alternatives: Alternatives | None = None  # None where the running account has no say
 
 
 class Written(Struct, frozen=True):
     links: dict[int, Link]  # by position, as the request leaves them
-    returns: list[Return]
+    replaced: dict[int, Link]  # those of them that were there before, as they were

@@ -43,6 +43,9 @@ class Link(Struct, gc=False, omit_defaults=True):
     visit: Visit | None = None
     whole: bool = False  # the last request to send it ended here
     forked: float = 0.0  # on a head: when a conversation under it last went on from elsewhere than its end
+    # What the strategies of the running account would have left here.
+    fixed_at: float = 0.0  # when the fixed markers would last have written or read an entry
+    learned_lifetime: Count | None = None  # from `sent_at`; None if the learned strategy was followed
 
     def is_live(self, now: float) -> bool:
         return self.lifetime > 0 and now - self.cached_at <= self.lifetime

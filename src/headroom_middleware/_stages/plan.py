@@ -1,17 +1,19 @@
 """Choose the edits of one readable request."""
 
 from .._model.chain import Chain
-from .._model.plan import Outlook, Plan
-from .._model.prompt import LONG_TTL
+from .._model.plan import Alternatives, Outlook, Placement, Plan
+from .._model.prompt import LONG_TTL, SHORT_TTL
 from .._model.recall import Recall
 from .._model.request import Policy, Request
 from . import cache_key
-from .placement.adaptive import Placement, place_adaptive, place_breakpoints
-from .placement.fixed import fixed_wishes
+from .placement.adaptive import place_adaptive, place_breakpoints
+from .placement.completion import complete, free_slots
+from .placement.fixed import fixed_wishes, warm_up_wishes
+from .placement.simple import place_simple
 from .placement.sites import Sites
 
 
-def decide(request: Request, recall: Recall, outlook: Outlook, policy: Policy) -> Plan:
+def decide(request: Request, recall: Recall, outlook: Outlook | None, policy: Policy) -> Plan:
     chain = recall.chain
     as_sent = _as_sent(chain, "observe" if policy.hands_off else "middleware")
     if policy.hands_off:
@@ -19,16 +21,20 @@ def decide(request: Request, recall: Recall, outlook: Outlook, policy: Policy) -
     api, tools, style = chain.api, chain.prompt.tools, chain.rules.style
     edits = tools.edits if tools and chain.tools is tools.stable else ()
 
-    sites, placement = Sites(chain, policy), Placement()
-    if as_sent.chooser != "client" and style not in policy.paused and api.may_mark(chain.prompt.call.model):
-        placement = _place(recall, outlook, sites, policy)
-    ours = {at: LONG_TTL if at < placement.long_blocks else chain.rules.lifetime for at in placement.markers}
-    block_markers, fields = dict(ours), {}
+    sites, ours, alternatives, chooser = Sites(chain, policy), Placement(), None, as_sent.chooser
+    if chooser == "client" and request.completes_markers and _may_complete(chain):
+        chooser = "middleware"
+    if chooser != "client" and _may_mark(chain, policy):
+        ours, alternatives = _place(request, recall, outlook, sites, policy)
+        if as_sent.chooser == "client":
+            spares = alternatives.fixed if alternatives else {}
+            ours = complete(recall, ours, spares, sites, _long_allowed(chain, policy))
+    block_markers, fields = dict(ours.lifetimes), {}
     if sites.top_level in block_markers:
         fields[api.marker_field] = api.marker(block_markers.pop(sites.top_level))
-    if ours:
+    if ours.markers:
         edits += (style,)
-        if min(ours) < placement.long_blocks:
+        if LONG_TTL in ours.lifetimes.values():
             edits += ("long_ttl",)
         if "string" in [chain.blocks[at].carrier for at in block_markers]:
             edits += ("respelled",)
@@ -37,11 +43,11 @@ def decide(request: Request, recall: Recall, outlook: Outlook, policy: Policy) -
         fields[cache_key.FIELD] = b'"%b"' % key.encode()
         edits += ("cache_key",)
 
-    declined = []
-    if as_sent.chooser == "middleware" and style == "markers":
-        marked_blocks = max(ours) + 1 if ours else 0
+    lifetimes, declined = as_sent.lifetimes | ours.lifetimes, []
+    if outlook and chooser == "middleware" and style == "markers":
+        marked_blocks = max(lifetimes) + 1 if lifetimes else 0
         declined = [cut for cut in outlook.cuts if cut.habit and cut.position >= marked_blocks]
-    return Plan(as_sent.chooser, as_sent.lifetimes | ours, edits, placement.markers, block_markers, fields, declined)
+    return Plan(chooser, lifetimes, edits, ours.markers, block_markers, fields, declined, alternatives)
 
 
 def _as_sent(chain: Chain, chooser: str) -> Plan:
@@ -59,17 +65,44 @@ def _as_sent(chain: Chain, chooser: str) -> Plan:
     return Plan(chooser, lifetimes)
 
 
-def _place(recall: Recall, outlook: Outlook, sites: Sites, policy: Policy) -> Placement:
-    chain, settings = recall.chain, policy.settings
-    match chain.rules.style, settings.placement:
-        case "markers", "adaptive":
-            long_allowed = settings.max_ttl == "1h" and "long_ttl" not in policy.paused
-            return place_adaptive(recall, outlook.cuts, sites, settings.stable_history, long_allowed)
-        case "markers", "fixed":
-            return Placement(sites.grant(fixed_wishes(chain, settings.stable_history), len(chain.blocks)))
-        case "breakpoints", "adaptive":
-            return place_breakpoints(recall, outlook.cuts, sites)
-    return Placement()
+def _may_mark(chain: Chain, policy: Policy) -> bool:
+    style = chain.rules.style
+    if style == "automatic" or style in policy.paused or policy.settings.placement == "off":
+        return False
+    return chain.api.may_mark(chain.prompt.call.model)
+
+
+def _may_complete(chain: Chain) -> bool:
+    if chain.api.always_marks:  # the history that the provider holds may have markers that we cannot count
+        return False
+    # A client that turns the implicit breakpoint off has chosen what is not to be written, too.
+    return free_slots(chain) > 0 and (chain.rules.style == "markers" or chain.rules.implicit_write)
+
+
+def _long_allowed(chain: Chain, policy: Policy) -> bool:
+    return chain.rules.long_lifetime and policy.settings.max_ttl == "1h" and "long_ttl" not in policy.paused
+
+
+def _place(
+    request: Request, recall: Recall, outlook: Outlook | None, sites: Sites, policy: Policy
+) -> tuple[Placement, Alternatives | None]:
+    chain = recall.chain
+    if chain.rules.style == "breakpoints":
+        if outlook is None or request.idempotent:
+            return Placement(), None
+        return place_breakpoints(recall, outlook.cuts, sites), None
+
+    wishes = warm_up_wishes(chain) if chain.prompt.call.warm_up else fixed_wishes(chain, policy.settings.stable_history)
+    fixed = sites.grant(wishes, len(chain.blocks))
+    if outlook is None or request.idempotent:
+        return Placement(fixed, dict.fromkeys(fixed, chain.rules.lifetime)), None
+    long_allowed, strategy = _long_allowed(chain, policy), outlook.strategy
+    ours = learned = place_adaptive(recall, outlook, sites, fixed, long_allowed)
+    if strategy == "fixed_1h" and not long_allowed:
+        strategy = "fixed_5m"
+    if strategy != "learned":
+        ours = place_simple(strategy, recall, sites, fixed)
+    return ours, Alternatives(learned.lifetimes, fixed, strategy, LONG_TTL if long_allowed else SHORT_TTL)
 
 
 def _cache_key(request: Request, chain: Chain, policy: Policy) -> str | None:

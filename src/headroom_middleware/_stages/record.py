@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from .._memory.table import Table
 from .._model.decision import Decision
-from .._model.plan import Plan, Return, Written
-from .._model.prompt import LONG_TTL
+from .._model.plan import Plan, Written
+from .._model.prompt import LONG_TTL, SHORT_TTL
 from .._model.recall import Recall
 from .._model.records import Link
 from .._model.usage import Usage
@@ -26,14 +26,15 @@ def links_to_write(recall: Recall, plan: Plan) -> list[bytes]:
 def record(decision: Decision, table: Table[Link], busy: bool) -> Written:
     recall, plan = decision.recall, decision.plan
     chain, now, links, markers = recall.chain, recall.now, recall.links, plan.lifetimes
-    visits = {cut.position: cut.visit for cut in decision.outlook.cuts}
+    visits = {cut.position: cut.visit for cut in decision.outlook.cuts} if decision.outlook else {}
     read_blocks = _read_blocks(recall, markers)
     # An entry lasts no longer than the history that it was built on.
     longest = links[read_blocks - 1].lifetime if read_blocks > chain.head else _FOREVER
     unmarked = chain.rules.lifetime if chain.rules.style == "automatic" else 0
+    fixed, learned = (plan.alternatives.fixed, plan.alternatives.learned) if plan.alternatives else ({}, {})
 
-    written = Written({}, [])
-    for at in {*chain.head_ends, *links, *_new_positions(recall), *markers, *visits}:
+    written = Written({}, {})
+    for at in {*chain.head_ends, *links, *_new_positions(recall), *markers, *visits, *fixed, *learned}:
         key = recall.sought.get(at) or chain.link(at)
         old = table.get(key) or _NEVER_SENT  # read again: a parallel request may have come in since
         lifetime, cached_at = old.lifetime, old.cached_at
@@ -54,12 +55,23 @@ def record(decision: Decision, table: Table[Link], busy: bool) -> Written:
             visit=visits.get(at),
             whole=at == chain.tail,
             forked=now if recall.forks and at < chain.head else old.forked,
+            fixed_at=now if at in fixed or now - old.fixed_at <= SHORT_TTL else old.fixed_at,
         )
         superseded = chain.head <= at < recall.sent_blocks
         table.put(key, link, old.uses >= _POPULAR or (busy and not superseded))
-        if old.visit and at in links:
-            written.returns.append(Return(at, old, old.visit))
+        if old.uses:
+            written.replaced[at] = old
+    if decision.outlook and plan.alternatives and plan.alternatives.followed != "learned":
+        _record_learned(decision.outlook.entries, learned, chain.head, written)
     return written
+
+
+def _record_learned(entries: dict[int, int], markers: dict[int, int], head: int, written: Written) -> None:
+    """Keep the cache that the learned strategy would have, so that it can show when it would do better again."""
+    deepest = max(entries, default=None)
+    longest = entries[deepest] if deepest is not None and deepest >= head else _FOREVER
+    for at, link in written.links.items():
+        link.learned_lifetime = entries.get(at) or min(markers.get(at, 0), longest)
 
 
 def _read_blocks(recall: Recall, markers: dict[int, int]) -> int:
@@ -82,6 +94,9 @@ def _new_positions(recall: Recall) -> Sequence[int]:
 def correct(decision: Decision, written: Written, usage: Usage, missed: bool) -> None:
     """Let the provider's counts overrule what `record` assumed. `missed`: it had lost an entry."""
     recall, markers = decision.recall, decision.plan.lifetimes
+    if usage.error and not usage.write:
+        _undo(recall, written, usage)
+        return
     if usage.input is None or usage.several_passes or not written.links:
         return
     rules, last, read = recall.chain.rules, len(recall.chain.blocks) - 1, usage.read or 0
@@ -108,6 +123,16 @@ def correct(decision: Decision, written: Written, usage: Usage, missed: bool) ->
             link.lifetime = markers.get(at, 0)
         if link.tokens < (rules.minimum if link.exact else rules.minimum / 2):
             link.lifetime = 0
+
+
+def _undo(recall: Recall, written: Written, usage: Usage) -> None:
+    """An error came in place of the answer, so nothing was written, and the next try is no return."""
+    for at, link in written.links.items():
+        old = written.replaced.get(at, _NEVER_SENT)
+        link.visit, link.fixed_at, link.learned_lifetime = old.visit, old.fixed_at, old.learned_lifetime
+        if not (usage.read and at < recall.live_blocks):
+            link.lifetime, link.cached_at = old.lifetime, old.cached_at
+            link.unmarked_by = old.unmarked_by if old.uses else "error"
 
 
 def _read_measures_entry(recall: Recall, usage: Usage) -> bool:

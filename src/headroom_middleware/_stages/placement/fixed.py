@@ -16,3 +16,11 @@ def fixed_wishes(chain: Chain, stable_history: int) -> list[Wish]:
     if stable >= history.leading:
         wishes.append(Wish(chain.head + history.messages[stable].blocks_end - 1, "end of the stable history"))
     return wishes
+
+
+def warm_up_wishes(chain: Chain) -> list[Wish]:
+    """The last message of a warm-up is a placeholder, which no later request will hold."""
+    messages = chain.prompt.history.messages
+    prefix_blocks = chain.head + (messages[-2].blocks_end if len(messages) > 1 else 0)
+    wishes = [Wish(prefix_blocks - 1, "end of the prefix to warm up"), *fixed_wishes(chain, 2)]
+    return [wish for wish in wishes if wish.position < prefix_blocks]

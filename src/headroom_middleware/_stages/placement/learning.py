@@ -1,26 +1,41 @@
 """Count a request's uses of its prefixes, and the returns that it is. A return counts whether or not we marked it."""
 
+from ..._memory.accounts import Accounts
 from ..._memory.ledger import Ledger
 from ..._model.decision import Decision
 from ..._model.habits import Counts
-from ..._model.plan import Return, Written
+from ..._model.plan import Cut, Written
 from ..._model.prompt import LONG_TTL, SHORT_TTL
 from ..._model.recall import Recall
-from ..._model.records import Writes
+from ..._model.records import Link, Writes
 from ..._model.usage import Usage
+from .booking import costs_of
 
 
 def learn(decision: Decision, written: Written, usage: Usage, ledger: Ledger, writes: Writes) -> None:
-    recall, cuts = decision.recall, decision.outlook.cuts
-    returned_to = [ledger.evidence(each.visit) for each in written.returns]
-    visits = [cut.visit for cut in cuts] + [each.visit for each in written.returns]
-    touched = zip(visits, [cut.evidence for cut in cuts] + returned_to, strict=True)
+    recall, outlook, plan = decision.recall, decision.outlook, decision.plan
+    if outlook is None or (usage.error and not usage.write):
+        return
+    _count_habits(recall, outlook.cuts, written, usage, ledger, writes)
+    if recall.live_blocks and usage.read is not None and not usage.error:
+        _count_reads(recall, usage, ledger.accounts, outlook.retention_name)
+    if plan.alternatives and (costs := costs_of(recall, outlook, plan.alternatives, usage)):
+        ledger.accounts.book(outlook.account_names, costs, recall.now)
+
+
+def _count_habits(
+    recall: Recall, cuts: list[Cut], written: Written, usage: Usage, ledger: Ledger, writes: Writes
+) -> None:
+    returns = [
+        (at, link, link.visit, ledger.evidence(link.visit)) for at, link in written.replaced.items() if link.visit
+    ]
+    touched = [(cut.visit, cut.evidence) for cut in cuts] + [(visit, evidence) for _, _, visit, evidence in returns]
     due = [(visit, evidence) for visit, evidence in touched if ledger.open(visit, evidence, recall.now, writes)]
 
     for cut in cuts:
         cut.evidence.counts.used += cut.visit.weight
-    for each, evidence in zip(written.returns, returned_to, strict=True):
-        _count_return(recall, each, usage, evidence.counts)
+    for at, link, visit, evidence in returns:
+        _count_return(recall, at, link, visit.weight, usage, evidence.counts)
     if not recall.continues and recall.read_unseen_turns(usage):  # another worker marked the like, and it paid
         for cut in cuts:
             if cut.position >= recall.sent_blocks and usage.long_write:
@@ -31,24 +46,32 @@ def learn(decision: Decision, written: Written, usage: Usage, ledger: Ledger, wr
         ledger.settle(visit, evidence, writes)
 
 
-def _count_return(recall: Recall, returned: Return, usage: Usage, counts: Counts) -> None:
-    position, link, weight = returned.position, returned.link, returned.visit.weight
+def _count_return(recall: Recall, position: int, link: Link, weight: int, usage: Usage, counts: Counts) -> None:
     gap = age = max(0.0, recall.now - link.sent_at)
     if recall.turns_since > 1 and position >= recall.chain.head:
         gap /= recall.turns_since  # turns that other workers served in between kept the entry alive
-    if usage.read is not None and link.lifetime:
-        expected = position < recall.live_blocks
-        tokens = link.tokens or recall.tokens_through(position, usage)
-        if usage.read >= tokens * (0.9 if link.exact else 0.5):
-            gap = min(gap, link.lifetime)
-            if expected:
-                counts.kept += weight
-        elif expected and usage.write:
-            counts.kept += weight * usage.read / tokens
-            counts.lost += weight * (1 - usage.read / tokens)
+    if 0 < link.lifetime < gap and _was_read(recall, position, link, usage):
+        gap = link.lifetime
     if gap <= SHORT_TTL:
         counts.soon += weight
         counts.undone += weight
         counts.undone_age += weight * age
     elif gap <= LONG_TTL:
         counts.late += weight
+
+
+def _was_read(recall: Recall, position: int, link: Link, usage: Usage) -> bool:
+    tokens = link.tokens or recall.tokens_through(position, usage)
+    return usage.read is not None and usage.read >= tokens * (0.9 if link.exact else 0.5)
+
+
+def _count_reads(recall: Recall, usage: Usage, accounts: Accounts, name: bytes) -> None:
+    """An entry counts as lost only if it was written anew: a request without markers reads nothing either."""
+    deepest, links = recall.live_blocks - 1, recall.links
+    all_kept = _was_read(recall, deepest, links[deepest], usage)
+    if not all_kept and not usage.write:
+        return
+    head_end, head_kept = min(deepest, recall.chain.head - 1), None
+    if (head := links.get(head_end)) and head.lifetime:
+        head_kept = all_kept or _was_read(recall, head_end, head, usage)
+    accounts.count_reads(name, head_kept, all_kept if deepest > head_end else None, recall.now)

@@ -1,0 +1,73 @@
+"""Divide a prompt where its parts may have different futures, and name the kind of each part."""
+
+from ..._model.prompt import SHORT_TTL
+from ..._model.recall import Recall
+from ..._model.records import Visit
+from .sites import Sites
+
+_ESTABLISHED = 24  # uses after which a prefix is a family of its own, and no longer borrows from its parent
+
+# The kinds of the last blocks, the very last first.
+QUICK_TURN = ("quick turn 0", "quick turn 1")
+SLOW_TURN = ("slow turn 0", "slow turn 1")
+_OPENING = ("opening 0", "opening 1", "opening 2")
+_UNSEEN_HISTORY = ("unseen history 0", "unseen history 1", "unseen history 2")
+
+
+def divide(recall: Recall, sites: Sites) -> tuple[tuple[bytes, ...], dict[int, Visit]]:
+    """The request's families, and a visit for each cut, in order."""
+    chain = recall.chain
+    known = [at for at in chain.head_ends if at in recall.links]
+    families = _families(recall, known)
+    kinds: dict[int, str] = {}
+    for position, kind in _kinds(recall, known[-1] if known else None):
+        if (site := sites.at_or_before(position)) is not None:
+            kinds.setdefault(site, kind)
+
+    visits, covered = {}, 0
+    for position in sorted(kinds):
+        size = chain.size_through(position)
+        visits[position] = Visit(families, kinds[position], max(size - covered, 0))
+        covered = size
+    return families, visits
+
+
+def _families(recall: Recall, known: list[int]) -> tuple[bytes, ...]:
+    """A family is the deepest part of the head that was sent before. A head that is all new has only its shape."""
+    chain = recall.chain
+    established = [at for at in known if recall.links[at].uses >= _ESTABLISHED]
+    parent = chain.head_ends[established[-1]] if established else chain.shape
+    if known[-1:] == established[-1:]:
+        return (parent,)
+    return parent, chain.head_ends[known[-1]]
+
+
+def _kinds(recall: Recall, known_head: int | None) -> list[tuple[int, str]]:
+    """Positions with their kinds. Where two fall on one site, the first wins."""
+    chain, sent, tail = recall.chain, recall.sent_blocks, recall.chain.tail
+    kinds = []
+    for at in chain.head_ends:
+        if at == known_head:
+            kinds.append((at, f"known head {min(at, 8)}"))
+        elif known_head is None or at > known_head:
+            kinds.append((at, f"new head {min(at, 8)}"))
+    last: tuple[str, ...]
+    if recall.continues:
+        gap = (recall.now - recall.links[sent - 1].sent_at) / recall.turns_since
+        last = (QUICK_TURN if gap <= SHORT_TTL else SLOW_TURN)[: recall.open_ends]
+    else:
+        last = _UNSEEN_HISTORY if recall.turns_since else _OPENING
+        if sent > chain.head:
+            kinds.append((sent - 1, "shared opening"))
+    first = max(sent, chain.head)
+    kinds += zip(range(tail, first - 1, -1), last, strict=False)
+    if last is _OPENING and (earlier := range(first, tail - len(last) + 1)[:8]):
+        # A document, say, with any number of small blocks after it.
+        kinds.append((max(earlier, key=lambda at: chain.size_through(at) - chain.size_before(at)), "opening bulk"))
+    if recall.turns_since and recall.open_ends > 1:
+        # A client that dresses up its newest message sends it plain next time, so that the two part before it.
+        messages = chain.prompt.history.messages
+        answer = chain.head + messages[-2].blocks_end - 1
+        if first <= answer < tail:
+            kinds.append((answer, "last answer"))
+    return kinds

@@ -34,6 +34,8 @@ def bystander():
         ("claude-sonnet-4-5", "ANTHROPIC_API_KEY", "x-api-key", KEY),
         ("claude-sonnet-4-5", "ANTHROPIC_AUTH_TOKEN", "authorization", f"Bearer {KEY}"),
         ("gpt-4o", "OPENAI_API_KEY", "authorization", f"Bearer {KEY}"),
+        ("gemini-2.5-flash", "GEMINI_API_KEY", "x-goog-api-key", KEY),
+        ("amazon.nova-pro-v1:0", "AWS_BEARER_TOKEN_BEDROCK", "authorization", f"Bearer {KEY}"),
     ],
 )
 def test_the_key_is_sent_once_and_past_any_proxy(check, site, bystander, monkeypatch, model, variable, header, value):

@@ -12,6 +12,7 @@ from tests.support.servers import serve_asgi
 
 CLAUDE = ("claude-sonnet-4-5",)
 CLAUDE_ON_CHAT = ("claude-sonnet-4-5", "--api", "openai_chat")
+BEDROCK = "us.anthropic.claude-sonnet-4-5-20250929-v1:0"
 AUTOMATIC = ("gpt-4o",)
 BREAKPOINTS = ("gpt-5.6", "--api", "openai_responses")
 
@@ -31,6 +32,8 @@ def answers(ran):
         (("gpt-5", "--api", "openai_responses"), "/v1/responses"),
         (BREAKPOINTS, "/v1/responses"),
         (("house-model",), "/v1/chat/completions"),
+        (("google/gemini-2.5-flash",), "/v1/chat/completions"),
+        (("claude-sonnet-4-5", "--api", "openai_responses"), "/v1/responses"),
     ],
 )
 def test_a_sound_gateway_passes_within_what_was_announced(check, site, target, path):
@@ -49,6 +52,22 @@ def test_a_sound_gateway_passes_within_what_was_announced(check, site, target, p
         assert float(announced[1]) / 10 < ran.json["cost_usd"] < float(announced[1])
     else:
         assert ran.json["cost_usd"] is None
+
+
+@pytest.mark.parametrize(
+    ("model", "paths", "hour"),
+    [
+        (BEDROCK, ("/model/{}/converse", "/model/{}/converse-stream"), True),
+        ("anthropic.claude-sonnet-4-20250514-v1:0", ("/model/{}/converse", "/model/{}/converse-stream"), False),
+        ("amazon.nova-pro-v1:0", ("/model/{}/converse", "/model/{}/converse-stream"), False),
+        ("gemini-2.5-flash", ("/v1beta/models/{}:generateContent", "/v1beta/models/{}:streamGenerateContent"), None),
+        ("gemini-4-pro", ("/v1beta/models/{}:generateContent", "/v1beta/models/{}:streamGenerateContent"), None),
+    ],
+)
+def test_converse_and_gemini_pass(check, site, model, paths, hour):
+    ran = check(model)
+    assert (ran.status, answers(ran)["hour_accepted"], answers(ran)["string_shares_entry"]) == (0, hour, None)
+    assert {request["path"] for request in site.seen} == {path.format(model) for path in paths}
 
 
 def test_no_two_requests_are_alike_and_no_two_checks_share_a_prefix(check, site):
@@ -74,6 +93,10 @@ def stamp_system(body, counter=itertools.count()):  # noqa: B008
     return body | {"messages": [{"role": "system", "content": [stamp]}, *body["messages"]]}
 
 
+def drop_cache_points(body):
+    return body | {"system": body["system"][:1]}
+
+
 def zero_cache_counts(text, body):
     return re.sub(r'("cache_\w+_input_tokens": )\d+', r"\g<1>0", text)
 
@@ -87,6 +110,9 @@ def claim_a_read(text, body):
     [
         *((target, {"edit": drop_markers}, "markers_dropped") for target in (CLAUDE, CLAUDE_ON_CHAT, BREAKPOINTS)),
         *((target, {"deployments": 2}, "several_deployments") for target in (CLAUDE, AUTOMATIC, BREAKPOINTS)),
+        ((BEDROCK,), {"edit": drop_cache_points}, "markers_dropped"),
+        (("anthropic.claude-3-haiku-20240307-v1:0",), {}, "markers_refused"),
+        (("gemini-2.5-flash",), {"deployments": 2}, "several_deployments"),
         (CLAUDE, {"deployments": 9}, "several_deployments"),
         *((target, {"rewrite": hide("usage")}, "no_usage") for target in (CLAUDE, AUTOMATIC, BREAKPOINTS)),
         (CLAUDE, {"rewrite": hide(r"cache_\w+")}, "no_usage"),

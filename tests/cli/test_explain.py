@@ -254,7 +254,7 @@ def test_how_a_file_was_saved_is_no_difference(explain, save):
         (gzip.compress(json.dumps(request()).encode())[:-12], "cut short"),
         ({"id": "msg_1", "content": []}, "no request body"),
         ({"messages": TURNS}, 'no "model"'),
-        ({"contents": []}, "Gemini"),
+        ({"prompt": "Hello"}, "text completions"),
         (request(tools="none"), "not a well-formed anthropic_messages request"),
         (responses("Hello"), "--api"),
     ],
@@ -304,7 +304,7 @@ def test_any_two_requests_get_a_verdict_with_text_that_differs(explain, a, b):
 
 
 def test_recorded_neighbours_get_a_verdict(explain, recorded):
-    covered = [row for row in recorded if row["api"] in ("anthropic_messages", "openai_chat", "openai_responses")]
+    covered = [row for row in recorded if "invoke" not in row["api"]]  # some of those are not Claude's
     pairs = [(a, b) for a, b in pairwise(covered) if a["api"] == b["api"]]
     for a, b in pairs[::4]:
         ran = explain(a, b, "--json")

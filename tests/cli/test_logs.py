@@ -64,6 +64,10 @@ def event(time, body):
     return {"timestamp": (START + 9000) * 1000, "message": json.dumps({"time": time, "request": body})}
 
 
+def plain_row(time, body):
+    return {"time": time, "request": json.dumps(body)}
+
+
 def each(wrap):
     return list(map(wrap, TIMES, BODIES))
 
@@ -102,6 +106,7 @@ FILES = {
     "CloudWatch subscription": "".join(json.dumps({"logEvents": [row]}) for row in each(event)),
     "CloudWatch export": jsonl(each(lambda time, body: f"{iso(time)} INFO {json.dumps(body)}")),
     "CloudWatch as CSV": as_csv(each(event), delimiter=";"),
+    "CSV with other column names": "START TIME,Request Body\n" + as_csv(each(plain_row)).partition("\n")[2],
     "Insights": json.dumps({"results": each(insights_row), "status": "Complete"}),
     "Insights' console": json.dumps(each(lambda time, body: {"@timestamp": iso(time), "@message": body})),
 }
@@ -236,12 +241,19 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,[base6
         (payload(START, chat(user([IMAGE])), "acompletion"), "only the size of an image"),
         (spend_row(START, claude(user("The latest turn")), prompt_tokens=40_000), "far more tokens than the log holds"),
         (spend_row(START, BODIES[0], proxy_server_request="{}", messages=[user("Hello")]), "the messages alone"),
+        (claude({"role": "User", "content": "Hello"}), "a role that hosted APIs do not know"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_a_log_may_have_left_out_is_said(replay, command, tmp_path, line, caveat):
     assert caveat in replay([line]).json["notes"][0]
     assert caveat in command("explain", *[tmp_path / "traffic.jsonl"] * 2).prose
+
+
+@pytest.mark.parametrize("kind", ["pretty HAR", "spend log as CSV"])
+def test_a_title_above_the_log_is_one_bad_line(replay, clean, kind):
+    result = replay(f"Exported on Monday\n\n{FILES[kind]}".encode()).json
+    assert (result["cost"], [each["lines"] for each in result["skipped"]]) == (clean["cost"], [[1]])
 
 
 def test_a_line_that_only_resembles_another_log_is_read_as_before(replay, clean):

@@ -166,8 +166,7 @@ def test_disorder_beyond_the_window_is_reported(replay, monkeypatch):
         ({"time": float("nan"), "request": BODIES[0]}, "bad", "nan"),
         ({"path": "/v1/messages/count_tokens", "request": BODIES[0]}, "not_covered", "token counting"),
         ({"model": "text-embedding-3-small", "input": "Hello"}, "not_covered", "embeddings"),
-        ({"request": {"contents": []}}, "not_covered", "Gemini"),
-        ({"messages": [user([{"text": "Hello"}])]}, "not_covered", "Converse"),
+        ({"model": "davinci-002", "prompt": "Hello"}, "not_covered", "text completions"),
         ({"path": "/model/meta.llama3/invoke", "request": {"prompt": "Hello"}}, "not_covered", "InvokeModel"),
         (claude(user([text("Hello", MARK)] * 5)), "refused", "A maximum of 4 blocks"),
     ],
@@ -186,6 +185,7 @@ def test_a_skipped_line_is_named_and_spoils_no_other(replay, clean, line, kind, 
 def test_requests_that_the_middleware_cannot_read_are_billed_as_sent(replay):
     result = replay(conversation(temperature="warm")).json
     assert result["share"]["fixed"] == result["share"]["as_sent"]
+    assert result["cost"]["as_sent"] == pytest.approx(result["tokens"] * 3 / 1e6)
     assert any("could not read 4 requests (wrong_shape)" in note for note in result["notes"])
 
 
@@ -231,7 +231,7 @@ def test_a_gzip_file_that_is_cut_short_gives_what_it_holds(replay):
     [
         ("", "it is empty"),
         ('{\n"model": }', "entry 1: not JSON: Expecting value at line 2, column 10"),
-        ('{"contents": []}', "line 1 is for an API that is not covered: Gemini"),
+        ('{"prompt": "Hello"}', "line 1 is for an API that is not covered: text completions"),
     ],
     ids=lambda value: value[:20],
 )
@@ -322,7 +322,6 @@ def test_every_recorded_exchange_is_accounted_for(command, shared, recorded):
     skipped = Counter()
     for group in ran.json["skipped"]:
         skipped[group["kind"]] += group["count"]
-    other_apis = sum(row["api"] in ("bedrock_converse", "gemini_generate") for row in recorded)
     assert (ran.status, ran.errors) == (0, "")
-    assert skipped == {"not_covered": other_apis + 33, "refused": 1}  # 33 InvokeModel bodies are not Messages
+    assert skipped == {"not_covered": 33, "refused": 1}  # 33 InvokeModel bodies are not Messages
     assert ran.json["requests"] + skipped.total() == len(recorded)

@@ -14,6 +14,8 @@ API_NAMES: dict[str, Api] = {
     "openai_responses": "openai_responses",
     "bedrock_invoke": "bedrock_invoke",
     "vertex_claude": "vertex_predict",
+    "bedrock_converse": "bedrock_converse",
+    "gemini_generate": "gemini_generate",
 }
 _PATHS: dict[Api, str] = {
     "anthropic_messages": "/v1/messages",
@@ -21,15 +23,21 @@ _PATHS: dict[Api, str] = {
     "openai_responses": "/v1/responses",
     "bedrock_invoke": "/model/{model}/invoke",
     "vertex_predict": "/publishers/anthropic/models/{model}:rawPredict",
+    "bedrock_converse": "/model/{model}/converse",
+    "gemini_generate": "/v1beta/models/{model}:generateContent",
 }
 _AZURE_PATH = "/openai/deployments/{model}/chat/completions"
-_MODEL_IN_PATH = ("bedrock_invoke", "vertex_predict")
+# These bodies never name their model. The stand-ins, for a log that does not either, can be given an alias.
+_UNNAMED_MODELS: dict[Api, str] = {
+    "bedrock_invoke": "claude",
+    "vertex_predict": "claude",
+    "bedrock_converse": "unnamed",
+    "gemini_generate": "gemini",
+}
 _LONGEST_BODY = 64 * 2**20  # Claude's API takes 32 MB
 _LONGEST_MODEL = 2048  # a Bedrock ARN
 
 _OTHER_PATHS = {
-    "Bedrock Converse": re.compile(r"/converse(-stream)?$"),
-    "Gemini": re.compile(r"[gG]enerateContent$"),
     "token counting": re.compile(r"count[-_]?[tT]okens|/input_tokens$"),
     "embeddings": re.compile(r"/embeddings$"),
     "moderation": re.compile(r"/moderations$"),
@@ -60,7 +68,7 @@ def stated_api(record: Record) -> Api | None:
     body, endpoint = record.body, _endpoint(record)
     if record.api in API_NAMES and holds_prompt(body):
         return API_NAMES[record.api]
-    if other := None if endpoint and endpoint.api in _PATHS else _other_api(record):
+    if other := None if endpoint else _other_api(record):
         raise NotCovered(other)
     if endpoint and endpoint.api == "bedrock_invoke" and not {"anthropic_version", "messages"} <= body.keys():
         raise NotCovered("Bedrock InvokeModel, other than Claude's Messages")
@@ -68,6 +76,10 @@ def stated_api(record: Record) -> Api | None:
         raise Unreadable('no request body: expected "messages" or "input", at the top or under "request"')
     if endpoint:
         return endpoint.api
+    if "contents" in body:
+        return "gemini_generate"
+    if any(field in body for field in _CONVERSE_FIELDS) or _has_untyped_parts(body):
+        return "bedrock_converse"
     if "messages" not in body:
         if "input" not in body:
             raise NotCovered("text completions")
@@ -86,12 +98,13 @@ def as_call(record: Record, api: Api) -> Call:
     if endpoint and endpoint.api != api:
         endpoint = None
     model = (endpoint and endpoint.model) or record.model or (endpoint and endpoint.deployment)
-    if api in _MODEL_IN_PATH:
-        model = model or "claude"  # the body never says which
-    elif model:
-        body = {**body, "model": model}
-    else:
+    model = model or _UNNAMED_MODELS.get(api)
+    if not model:
         raise Unreadable('no "model"')
+    if api == "gemini_generate":
+        model = model.rpartition("/")[2]  # from "models/gemini-2.5-pro", say
+    if api not in _UNNAMED_MODELS:
+        body = {**body, "model": model}
     quoted = quote(model, safe="", errors="replace")
     if len(quoted) > _LONGEST_MODEL:
         raise Unreadable(f'"model" is longer than {_LONGEST_MODEL:,} characters')
@@ -117,13 +130,12 @@ def _other_api(record: Record) -> str | None:
     body, path = record.body, _path(record)
     if named := next((name for name, pattern in _OTHER_PATHS.items() if pattern.search(path)), None):
         return named
-    if "contents" in body:
-        return "Gemini"
-    if "input" in body and "embed" in (record.model or ""):
-        return "embeddings"
-    if any(field in body for field in _CONVERSE_FIELDS) or any("type" not in part for part in _parts(body)):
-        return "Bedrock Converse"
-    return None
+    return "embeddings" if "input" in body and "embed" in (record.model or "") else None
+
+
+def _has_untyped_parts(body: Json) -> bool:
+    parts = _parts(body)
+    return bool(parts) and not any("type" in part for part in parts)
 
 
 def _dialect(body: Json) -> Api | None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from .._apis.routes import Router
@@ -24,7 +25,19 @@ from .messages import Trouble
 from .records import Unreadable
 from .settings import OFFLINE
 
-_UNREADABLE = {"too_deep": "nested too deeply", "invalid_json": "not strict JSON (NaN or Infinity?)"}
+_UNREADABLE = {
+    "too_deep": "nested too deeply",
+    "too_many_parts": "more messages, blocks or tools than the middleware reads",
+    "invalid_json": "not strict JSON (NaN or Infinity?)",
+}
+_prices = cache(Prices)
+
+
+class TokenPrices(NamedTuple):
+    """Dollars for one token."""
+
+    written: float
+    read: float
 
 
 class Block(NamedTuple):
@@ -42,9 +55,14 @@ class Layout:
     system: list[Block]
     history: list[Block]  # empty where the provider keeps it
     minimum_tokens: int
-    matches_inside_blocks: bool
+    step_tokens: int  # a read is rounded down to a multiple of this, unless it is 0
+    marker_field: str | None  # None where the cache needs no marker
     tools_left_alone: str | None
     _chain: Chain
+
+    @property
+    def matches_inside_blocks(self) -> bool:
+        return self.marker_field is None
 
     @property
     def blocks(self) -> list[Block]:
@@ -82,7 +100,8 @@ def _layout(chain: Chain) -> Layout:
         blocks[chain.system_start : chain.head],
         [] if prompt.call.server_history else blocks[chain.head :],
         chain.rules.minimum,
-        chain.rules.style == "automatic",
+        chain.rules.rounding,
+        None if chain.rules.style == "automatic" else chain.api.marker_field,
         prompt.tools.left_alone if prompt.tools else None,
         chain,
     )
@@ -98,14 +117,19 @@ def advice(drift: Drift) -> str:
     return drift_advice(drift)
 
 
-def price_of_a_miss(layout: Layout, tokens: int) -> float | None:
-    """Dollars for one token that is written again instead of read, in a prompt of this many."""
+def token_prices(layout: Layout, tokens: int) -> TokenPrices | None:
+    """In a prompt of this many."""
     call = layout._chain.prompt.call
-    rates = Prices().rates(call.provider, call.model.name, tokens, time.time())
+    rates = _prices().rates(call.provider, call.model.name, tokens, time.time())
     if rates is None:
         return None
-    surcharge = 1 if layout.matches_inside_blocks else WRITE_PRICES[300]
-    return rates.input * surcharge - rates.read
+    return TokenPrices(rates.input * (1 if layout.matches_inside_blocks else WRITE_PRICES[300]), rates.read)
+
+
+def input_price(model: str, tokens: int) -> float | None:
+    """By the name alone, for a request that the middleware could not read."""
+    rates = _prices().rates("aws.bedrock" if "anthropic." in model else "", model, tokens, time.time())
+    return rates.input if rates else None
 
 
 def checked_settings(options: Mapping[str, Any] = OFFLINE) -> Settings:

@@ -19,7 +19,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.model.strip() or not arguments.model.isprintable():
         raise Trouble("--model must be a model's name")
     model = model_aliases().get(arguments.model, arguments.model)
-    with closing(Endpoint(arguments.url, arguments.api or default_api(model), arguments.model)) as endpoint:
+    # A gateway's own name for a Bedrock or Gemini model does not make the gateway speak that API.
+    api = arguments.api or default_api("claude" if model != arguments.model and "claude" in model else arguments.model)
+    with closing(Endpoint(arguments.url, api, arguments.model)) as endpoint:
         plan = plan_for(endpoint, model)
         print(*map(inert, announcement(endpoint, plan)), sep="\n", file=sys.stderr)
         if not arguments.yes:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
+from urllib.parse import quote
 
 Json = dict[str, Any]
 Marker = Literal["claude", "claude_hour", "breakpoint"]
@@ -17,6 +18,8 @@ _MARKERS: dict[Marker | None, Json] = {
     "claude_hour": {"cache_control": {"type": "ephemeral", "ttl": "1h"}},
     "breakpoint": {"prompt_cache_breakpoint": {"mode": "explicit"}},
 }
+_OPENING = "Reply with the word OK."
+_BEDROCK_MODEL = re.compile(r"arn:aws|([a-z-]+\.)?(anthropic\.claude|amazon\.nova)")
 _OPENAI_MODEL = re.compile(r"gpt-|(?:^|/)o\d")
 _VERSIONED = re.compile(r"/v\d|/deployments/")
 
@@ -46,6 +49,7 @@ class Dialect(ABC):
     headers: ClassVar[Mapping[str, str]] = {}
     ending: ClassVar[str]
     text_type: ClassVar[str] = "text"
+    takes_strings: ClassVar[bool] = True
 
     def path(self, base: str, model: str, stream: bool) -> str:
         """`base` may also be the whole path. Hosts that copy OpenAI put their version anywhere in it."""
@@ -60,10 +64,9 @@ class Dialect(ABC):
         return probe.system if isinstance(probe.system, str) else self._blocks(probe.system, probe.marker)
 
     def _turns(self, probe: Probe) -> list[Json]:
-        opening = "Reply with the word OK."
         marked = probe.marker and isinstance(probe.system, str)
         return [
-            {"role": "user", "content": self._blocks((opening,), probe.marker) if marked else opening},
+            {"role": "user", "content": self._blocks((_OPENING,), probe.marker) if marked else _OPENING},
             {"role": "assistant", "content": "OK"},
             {"role": "user", "content": probe.question},
         ]
@@ -111,12 +114,57 @@ class Responses(Dialect):
         return {"model": model, **options, "input": [{"type": "message", **message} for message in messages]}
 
 
+class Converse(Dialect):
+    keys: ClassVar = {"AWS_BEARER_TOKEN_BEDROCK": _BEARER}
+    takes_strings = False
+
+    def path(self, base: str, model: str, stream: bool) -> str:
+        return f"{base}/model/{quote(model, safe='')}/converse{'-stream' if stream else ''}"
+
+    def body(self, probe: Probe, model: str) -> Json:
+        system = _plain_parts(probe)
+        if probe.marker:
+            system.append({"cachePoint": _MARKERS[probe.marker]["cache_control"] | {"type": "default"}})
+        turns = ("user", _OPENING), ("assistant", "OK"), ("user", probe.question)
+        messages = [{"role": role, "content": [{"text": text}]} for role, text in turns]
+        return {"system": system, "messages": messages, "inferenceConfig": {"maxTokens": OUTPUT_TOKENS}}
+
+
+class Gemini(Dialect):
+    keys: ClassVar = dict.fromkeys(("GOOGLE_API_KEY", "GEMINI_API_KEY"), KeyHeader("x-goog-api-key"))
+    takes_strings = False
+
+    def path(self, base: str, model: str, stream: bool) -> str:
+        version = "" if _VERSIONED.search(base) else "/v1beta"
+        method = "streamGenerateContent?alt=sse" if stream else "generateContent"
+        return f"{base}{version}/models/{quote(model.removeprefix('models/'), safe='')}:{method}"
+
+    def body(self, probe: Probe, model: str) -> Json:
+        turns = ("user", _OPENING), ("model", "OK"), ("user", probe.question)
+        return {
+            "systemInstruction": {"parts": _plain_parts(probe)},
+            "contents": [{"role": role, "parts": [{"text": text}]} for role, text in turns],
+            "generationConfig": {"maxOutputTokens": OUTPUT_TOKENS},
+        }
+
+
+def _plain_parts(probe: Probe) -> list[Json]:
+    return [{"text": text} for text in ((probe.system,) if isinstance(probe.system, str) else probe.system)]
+
+
 DIALECTS: dict[str, Dialect] = {
     "anthropic_messages": Messages(),
     "openai_chat": Chat(),
     "openai_responses": Responses(),
+    "bedrock_converse": Converse(),
+    "gemini_generate": Gemini(),
 }
 
 
 def default_api(model: str) -> str:
+    """A name with a vendor in front, such as google/gemini-2.5-pro, is a router's."""
+    if _BEDROCK_MODEL.match(model):
+        return "bedrock_converse"
+    if model.removeprefix("models/").startswith("gemini-"):
+        return "gemini_generate"
     return "anthropic_messages" if "claude" in model.lower() else "openai_chat"

@@ -27,7 +27,7 @@ _TIMEOUT = 120  # seconds for one answer
 _CONNECT_TIMEOUT = 10
 _LONGEST_ANSWER = 2**20
 _LONGEST_MESSAGE = 300
-_HOUR_WRITE = re.compile(rb'"ephemeral_1h_input_tokens"\s*:\s*(\d{1,9})')
+_HOUR_WRITE = re.compile(rb'"ephemeral_1h_input_tokens"\s*:\s*(\d{1,9})')  # on Converse, a refusal tells
 
 
 class Refusal(Trouble):
@@ -131,7 +131,8 @@ class Endpoint:
                 raise Trouble(f"{answered} with {self._quoted(kind)}, which no model's API sends. Check --url")
             return
         message = f"{answered}: {self._quoted(error or content.decode(errors='replace')).rstrip('.')}"
-        if status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
+        takes_no_marker = status == HTTPStatus.FORBIDDEN and b"prompt caching" in content  # as Bedrock says it
+        if status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY) or takes_no_marker:
             raise Refusal(message)
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             variable = self.key.variable

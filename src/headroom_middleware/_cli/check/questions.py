@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..messages import Trouble, counted
+from .dialects import DIALECTS
 from .endpoint import Endpoint, Refusal
 from .rounds import Round
 
@@ -15,6 +16,8 @@ class Answer:
 
 
 def _string_shares_entry(endpoint: Endpoint, last: Round) -> Answer:
+    if not DIALECTS[endpoint.api].takes_strings:
+        return Answer(None, "This API has only blocks.")
     probe = last.recipe.probe(last.prefix, len(last.counts))
     respelled = last.prefix if isinstance(probe.system, tuple) else (last.prefix,)
     counts = endpoint.send(replace(probe, system=respelled))

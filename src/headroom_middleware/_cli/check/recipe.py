@@ -2,17 +2,15 @@
 
 import random
 import secrets
-import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import core
-from ..replay.arms import ARMS, Arm
 from .dialects import Marker, Probe
 from .endpoint import Endpoint
 
 _USUAL_MINIMUM = 1024
-_HIGHEST_MINIMUM = 4096
 _MARGIN = 1.25
+_LONGEST_PREFIX = int(4096 * _MARGIN)  # the highest minimum of any model
 _SETTLING = 2.0  # seconds
 
 # Each, with its space, is four bytes and about one token for any model.
@@ -45,24 +43,14 @@ class Plan:
 def plan_for(endpoint: Endpoint, model: str) -> Plan:
     """`model` is the name behind any alias."""
     layout, _ = core.lay_out(endpoint.call(Probe("Rules", "Question")))
-    minimum = max(layout.minimum_tokens, _USUAL_MINIMUM)
-    is_claude = "claude" in model.lower()
+    is_claude, is_gemini = "claude" in model.lower(), "gemini" in model.lower()
+    least = max(layout.minimum_tokens, _USUAL_MINIMUM) + layout.step_tokens
     marker: Marker | None = None
-    if not layout.matches_inside_blocks:
-        marker = "claude" if is_claude or endpoint.api == "anthropic_messages" else "breakpoint"
-    if "gemini" in model.lower():
-        minimum = _HIGHEST_MINIMUM
-    elif "gpt-5.5" in model.lower():
-        minimum = 2048  # it writes in steps of this size
-    recipe = Recipe(int(minimum * _MARGIN), marker, 0 if is_claude else _SETTLING)
-    price = _price_of_writing(endpoint, recipe)
-    # Gemini's host turns a marker into a cache object that is billed by the hour.
-    known = price is not None or minimum == _HIGHEST_MINIMUM
-    return Plan(recipe, None if known else Recipe(int(_HIGHEST_MINIMUM * _MARGIN), "claude", recipe.pause), price)
-
-
-def _price_of_writing(endpoint: Endpoint, recipe: Recipe) -> float | None:
-    """Of one token, from a rehearsal of the first request on the emulated provider."""
-    call = endpoint.call(recipe.probe(recipe.fresh_prefix(), 0))
-    usage, result = Arm(ARMS["as_sent"], core.model_aliases()).send(call, time.time())
-    return None if result.cost is None else result.cost / usage.prompt_tokens
+    if layout.marker_field:
+        marker = "breakpoint" if layout.marker_field == "prompt_cache_breakpoint" else "claude"
+    recipe = Recipe(int(least * _MARGIN), marker, 0 if is_claude else _SETTLING)
+    if prices := core.token_prices(layout, recipe.prefix_tokens):
+        return Plan(recipe, None, prices.written)
+    if is_gemini or endpoint.api == "gemini_generate":  # a marker would become a cache object, billed by the hour
+        return Plan(replace(recipe, prefix_tokens=max(recipe.prefix_tokens, _LONGEST_PREFIX)), None, None)
+    return Plan(recipe, Recipe(_LONGEST_PREFIX, "claude", recipe.pause), None)

@@ -1,8 +1,7 @@
 """The arguments of `explain`."""
 
 from ..arguments import Commands, add_json_flag
-
-_APIS = ("anthropic_messages", "openai_chat", "openai_responses", "bedrock_invoke", "vertex_claude")
+from ..calls import API_NAMES
 
 
 def add_command(commands: Commands) -> None:
@@ -18,7 +17,10 @@ def add_command(commands: Commands) -> None:
     )
     explain.add_argument("b", metavar="B.json", help="the later one")
     explain.add_argument(
-        "--api", choices=_APIS, metavar="API", help=f"one of {', '.join(_APIS)} (default: worked out from the bodies)"
+        "--api",
+        choices=API_NAMES,
+        metavar="API",
+        help=f"one of {', '.join(API_NAMES)} (default: worked out from the bodies)",
     )
     explain.set_defaults(module=".explain.command", extra="cli")
     add_json_flag(explain)

@@ -84,7 +84,7 @@ def _first_difference(a_body: Json, a: Layout, b_body: Json, b: Layout) -> Diffe
     opening = 0  # what the two differing blocks start with alike
 
     if drift.subsystem == "tools":
-        texts = tool_texts(a_body, b_body, drift.cause, drift.path)
+        texts = tool_texts(a_body, b_body, drift.cause)
     elif drift.subsystem in ("model", "parameters"):
         texts = texts_at(a_body, path, b_body, path)
     else:
@@ -108,8 +108,8 @@ def _first_difference(a_body: Json, a: Layout, b_body: Json, b: Layout) -> Diffe
     lost = repeated - readable if repeated >= b.minimum_tokens else 0
     if cause == "last_message" and lost < _WORTH_MOVING:
         lost = 0  # any two questions have a few words in common
-    price = core.price_of_a_miss(b, _tokens(b.blocks))
-    cost = None if price is None else lost * price
+    prices = core.token_prices(b, _tokens(b.blocks))
+    cost = None if prices is None else lost * (prices.written - prices.read)
     return Difference(drift.subsystem, path, cause, excerpt(*texts), shared, lost, cost, advice)
 
 

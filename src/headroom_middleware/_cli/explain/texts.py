@@ -2,15 +2,16 @@
 
 import json
 import re
+from itertools import chain
 from typing import Any
 
-from ..records import Json
+from ..records import Json, object_at, objects
 
 Texts = tuple[str | None, str | None]
 
 _STEP = re.compile(r"\[(\d+)\]|(\w+)")
 _TEXT_TYPES = ("text", "input_text", "output_text")
-_MARKERS = ("cache_control", "prompt_cache_breakpoint")
+_MARKERS = ("cache_control", "prompt_cache_breakpoint", "cachePoint")
 
 
 def text_at(body: Json, path: str) -> str:
@@ -30,25 +31,38 @@ def block_texts(a: Json, a_path: str | None, b: Json, b_path: str | None) -> Tex
     return texts_at(a, a_path.partition(".")[0], b, b_path.partition(".")[0])
 
 
-def tool_texts(a: Json, b: Json, cause: str, path: str) -> Texts:
-    old, new = a.get("tools") or [], b.get("tools") or []
+def tool_texts(a: Json, b: Json, cause: str) -> Texts:
+    old, new = _tools(a), _tools(b)
     if cause == "tools_reordered":
         return ", ".join(map(_tool_name, old)), ", ".join(map(_tool_name, new))
     if cause == "tool_added":
-        return None, _tool_name(_value_at(b, path))
+        return None, _tool_name(_first_missing(new, old))
     if cause == "tool_removed":
-        return _tool_name(_value_at(a, path)), None
+        return _tool_name(_first_missing(old, new)), None
     if cause == "tool_edited":
-        edited = _value_at(b, path)
+        edited = _first_missing(new, old)
         return _as_texts(next((tool for tool in old if _tool_name(tool) == _tool_name(edited)), None), edited)
-    return _as_text(_unmarked(old), sort_keys=False), _as_text(_unmarked(new), sort_keys=False)
+    return _as_text(old, sort_keys=False), _as_text(new, sort_keys=False)
+
+
+def _tools(body: Json) -> list[Json]:
+    """Converse keeps them in `toolConfig`, and Gemini in groups."""
+    listed = body.get("tools") or object_at(body, "toolConfig").get("tools")
+    groups = objects(_unmarked([listed] if isinstance(listed, dict) else listed))
+    members = (objects(group.get("functionDeclarations") or group.get("function_declarations")) for group in groups)
+    return [tool for group, tools in zip(groups, members, strict=True) for tool in tools or [group] if tool]
+
+
+def _first_missing(tools: list[Json], others: list[Json]) -> Json:
+    """By name; or else by content, since built-in tools have no name."""
+    names = set(map(_tool_name, others))
+    by_name = (tool for tool in tools if _tool_name(tool) not in names)
+    return next(chain(by_name, (tool for tool in tools if tool not in others), tools[-1:]), {})
 
 
 def _tool_name(tool: Json) -> str:
-    definitions = tool.get("function"), tool.get("custom"), tool
-    return str(
-        next((each["name"] for each in definitions if isinstance(each, dict) and "name" in each), tool.get("type"))
-    )
+    definitions = objects([*map(tool.get, ("function", "custom", "toolSpec", "systemTool")), tool])
+    return str(next((each["name"] for each in definitions if "name" in each), tool.get("type") or ", ".join(tool)))
 
 
 def _value_at(body: Json, path: str | None) -> Any:
@@ -59,7 +73,7 @@ def _value_at(body: Json, path: str | None) -> Any:
         if isinstance(value, dict) and key:
             value = value.get(key)
         elif isinstance(value, list) and index:  # a string stands for its own first block
-            value = value[int(index)]
+            value = value[int(index)] if int(index) < len(value) else None
     return _unmarked(value)
 
 
@@ -84,7 +98,7 @@ def _as_texts(a: Any, b: Any) -> Texts:
 
 
 def _as_text(value: Any, *, sort_keys: bool) -> str | None:
-    if isinstance(value, dict) and value.keys() == {"type", "text"} and value["type"] in _TEXT_TYPES:
+    if isinstance(value, dict) and value.keys() - {"type"} == {"text"} and value.get("type", "text") in _TEXT_TYPES:
         value = value["text"]
     if value is None or isinstance(value, str):
         return value

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from headroom_middleware import Result
 
+from .. import core
 from .arms import ARMS, Outcome
 
 NO_CACHING = "no_caching"
@@ -54,9 +55,10 @@ class Totals:
         usage, result = outcomes["as_sent"]
         self.requests += 1
         self.tokens += usage.prompt_tokens
+        price = _input_price(result)
         if result.affinity_key is None:
             self.unread[str(result.skip_reason)] += 1
-        price = _input_price(result)
+            price = price or core.input_price(core.model_aliases().get(model, model), usage.prompt_tokens)
         key = model, price is not None
         if key not in self._bills and len(self._bills) >= _MOST_MODELS:
             key = "(other models)", key[1]

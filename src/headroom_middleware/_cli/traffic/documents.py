@@ -5,12 +5,12 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, TextIO
 
 from ..files import DAMAGE, describe_damage
 from ..records import Unreadable, holds_prompt, object_at
-from .wrappers import BODY_KEYS, MESSAGE_KEYS
+from .wrappers import BODY_KEYS, KNOWN_KEYS, MESSAGE_KEYS
 
 LONGEST_TEXT = 256 * 2**20  # characters in a line, or in a file that is not JSON lines
 
@@ -22,6 +22,14 @@ _STAMPED = re.compile(r"(\d{4}-\d\d-\d\dT\S+) (?=.*\{)")  # CloudWatch's export 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _LONGEST_HEADER = 10_000
 _DECODER = json.JSONDecoder()
+_HOLDERS = (*BODY_KEYS, *MESSAGE_KEYS)
+
+
+def _letters(name: str) -> str:
+    return re.sub("[^a-z]", "", name.lower())
+
+
+_KEYS = {_letters(key): key for key in reversed(KNOWN_KEYS)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,20 +55,25 @@ def read_documents(text: TextIO) -> Iterator[Document]:
 
 
 def _documents(text: TextIO) -> Iterator[Document]:
-    """The first two lines that hold anything tell the file's layout."""
+    """The first lines that hold a bracket, or a CSV header, tell the file's layout."""
     lines = enumerate(_lines(text), 1)
     filled = ((number, line) for number, line in lines if not line.isspace())
-    if (first := next(filled, None)) is None:
+    for number, opening in filled:
+        if delimiter := _csv_delimiter(opening):
+            yield from _rows(chain([opening], (line for _, line in lines)), delimiter, number - 1)
+            return
+        if "{" in opening or "[" in opening:
+            break
+        yield from _line(number, opening)  # a title or a comment
+    else:
         return
-    number, opening = first
-    if delimiter := _csv_delimiter(opening):
-        yield from _rows(chain([opening], (line for _, line in lines)), delimiter, number - 1)
-        return
-    head = [first]
+    head = [(number, opening)]
     if _is_unfinished(opening):
-        head += [second] if (second := next(filled, None)) else []
-        if opening.rstrip().endswith("[") or opening.lstrip().startswith("[") or not _is_object(head[-1][1]):
-            blanks = "\n" * (head[-1][0] - number - 1)
+        head += islice(filled, 1)
+        last_number, last = head[-1]
+        # Otherwise it is a file of JSON lines, and the first was cut short.
+        if opening.rstrip().endswith("[") or opening.lstrip().startswith("[") or not _is_object(last):
+            blanks = "\n" * (last_number - number - 1)
             start = "\n" * (number - 1) + blanks.join(line for _, line in head)
             yield from _whole_file(start + text.read(LONGEST_TEXT + 1))
             return
@@ -149,7 +162,7 @@ def _skip(text: str, at: int) -> int:
 
 def _entries(value: object) -> list[Any] | None:
     """The list in a HAR document, an answer of CloudWatch or of LiteLLM's spend API, or a batch."""
-    if not isinstance(value, dict) or holds_prompt(value) or not value.keys().isdisjoint((*BODY_KEYS, *MESSAGE_KEYS)):
+    if not isinstance(value, dict) or holds_prompt(value) or not value.keys().isdisjoint(_HOLDERS):
         return None
     holder = object_at(value, "log") or value
     lists = (holder[key] for key in _LISTS if isinstance(holder.get(key), list))
@@ -161,17 +174,22 @@ def _csv_delimiter(header: str) -> str | None:
     if len(header) > _LONGEST_HEADER or "{" in header:
         return None
     for delimiter in ",;\t":
-        columns = {column.strip(' "\n') for column in header.split(delimiter)}
-        if len(columns) > 1 and not columns.isdisjoint((*BODY_KEYS, *MESSAGE_KEYS)):
+        columns = [_key_of(column) for column in header.split(delimiter)]
+        if len(columns) > 1 and any(column in _HOLDERS for column in columns):
             return delimiter
     return None
+
+
+def _key_of(column: str) -> str:
+    """Databases and spreadsheets change the case and the spacing of a name."""
+    return _KEYS.get(_letters(column), column)
 
 
 def _rows(lines: Iterable[str], delimiter: str, offset: int) -> Iterator[Document]:
     csv.field_size_limit(LONGEST_TEXT)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
-        columns = [column.strip() for column in next(reader)]
+        columns = [_key_of(column) for column in next(reader)]
         for row in reader:
             if _UNDECODED.search("".join(row)):
                 yield Document(offset + reader.line_num, Unreadable("not UTF-8 text"))

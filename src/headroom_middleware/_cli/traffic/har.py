@@ -18,7 +18,7 @@ def is_entry(document: Json) -> bool:
 def read_entry(entry: Json) -> Record:
     request = object_at(entry, "request")
     url = str(request.get("url"))
-    if str(request.get("method", "POST")).upper() != "POST":
+    if str(request.get("method", "POST")).strip().upper() != "POST":
         raise NotCovered(_OTHER)
     is_model_call = find_endpoint(url.partition("?")[0].rstrip("/")) is not None
     try:

@@ -11,6 +11,17 @@ from dataclasses import replace
 
 from ..records import Json, NotCovered, Record, Unreadable, embedded, first_name, holds_prompt, object_at, objects
 
+ROW_KEYS = (
+    "startTime",
+    "call_type",
+    "model_parameters",
+    "messages",
+    "cache_hit",
+    "status",
+    "trace_id",
+    "prompt_tokens",
+)
+
 _APIS = {
     "completion": "openai_chat",
     "anthropic_messages": "anthropic_messages",
@@ -39,10 +50,9 @@ def is_row(document: Json) -> bool:
     return "proxy_server_request" in document or {"call_type", "startTime"} <= document.keys()
 
 
-def read_row(row: Json, plain: Record) -> Record:
-    """`plain` is what the row gives when read as any other log."""
+def read_row(row: Json, stored: Json, plain: Record) -> Record:
+    """`stored` is the body that it wraps, if any, and `plain` what it gives when read as any other log."""
     api = _api(first_name([row], "call_type"))
-    stored = plain.body if plain.body is not row else {}
     if holds_prompt(stored):
         body = _without_own_fields(stored)
     elif "model_parameters" in row or objects(embedded(row, "messages")):

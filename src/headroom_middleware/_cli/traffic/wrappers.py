@@ -28,7 +28,12 @@ _ANSWER_KEYS = ("first_byte_time", "completionStartTime", "end_time", "endTime")
 _PATH_KEYS = ("path", "url", "endpoint")
 _SESSION_KEYS = ("session_id", "sessionId", "session", "conversation_id")
 _MODEL_KEYS = ("model", "model_id", "modelId")
+KNOWN_KEYS = (
+    *litellm.ROW_KEYS, *BODY_KEYS, *MESSAGE_KEYS, *_TIME_KEYS, *_ANSWER_KEYS, *_PATH_KEYS, *_SESSION_KEYS, *_MODEL_KEYS
+)  # fmt: skip
+_ROLES = frozenset({"system", "developer", "user", "assistant", "model", "tool", "function"})
 
+_ODD_ROLE = 'A message has a role that hosted APIs do not know, such as "User" for "user". It is taken as it stands.'
 _BATCH = "A batch's requests are taken as ordinary calls. A real batch is cheaper, and bypasses the middleware."
 
 
@@ -41,10 +46,13 @@ def find_record(document: object) -> Record:
     if not isinstance(document, dict):
         raise Unreadable("not a JSON object")
     record = _unwrapped(document)
-    if holds_prompt(record.body) or (message := _message(document)) is None:
-        return record
-    inner = _unwrapped(message)
-    return inner if inner.time is not None else replace(inner, time=record.time)  # the service's time is later
+    if not holds_prompt(record.body) and (message := _message(document)) is not None:
+        inner = _unwrapped(message)
+        record = inner if inner.time is not None else replace(inner, time=record.time)  # the service's time is later
+    turns = (turn for key in ("messages", "input", "contents") for turn in objects(record.body.get(key)))
+    if any(str(turn.get("role") or "user") not in _ROLES for turn in turns):
+        return replace(record, caveats=(*record.caveats, _ODD_ROLE))
+    return record
 
 
 def _unwrapped(document: Json) -> Record:
@@ -53,7 +61,7 @@ def _unwrapped(document: Json) -> Record:
     layers = _layers(document, _DEEPEST_WRAPPING)
     record = _plain_record(layers)
     if row := next(filter(litellm.is_row, layers), None):
-        return litellm.read_row(row, record)
+        return litellm.read_row(row, {} if layers[-1] is row else layers[-1], record)
     if "modelId" in document and "input" in document:
         return _bedrock_invocation(document, record)
     if "modelInput" in document or "custom_id" in document:
@@ -81,13 +89,18 @@ def _plain_record(layers: list[Json]) -> Record:
         for keys in (_TIME_KEYS, _ANSWER_KEYS)
     )
     return Record(
-        layers[-1],
+        _without_times(layers[-1]),
         model=first_name(layers[::-1], *_MODEL_KEYS),
         path=first_name(layers, *_PATH_KEYS),
         time=time,
         wait=seconds_between(time, answered),
         session=first_name(layers, *_SESSION_KEYS),
     )
+
+
+def _without_times(body: Json) -> Json:
+    """A log may put its time into the body itself, where it would pass for a field that changes."""
+    return {key: value for key, value in body.items() if key not in (*_TIME_KEYS, *_ANSWER_KEYS)}
 
 
 def _message(document: Json) -> Json | None:

@@ -97,6 +97,10 @@ def drop_cache_points(body):
     return body | {"system": body["system"][:1]}
 
 
+def refuse_as_bedrock(body):
+    return error(403, "Your request did not allow prompt caching.") if "cachePoint" in str(body) else None
+
+
 def zero_cache_counts(text, body):
     return re.sub(r'("cache_\w+_input_tokens": )\d+', r"\g<1>0", text)
 
@@ -111,7 +115,7 @@ def claim_a_read(text, body):
         *((target, {"edit": drop_markers}, "markers_dropped") for target in (CLAUDE, CLAUDE_ON_CHAT, BREAKPOINTS)),
         *((target, {"deployments": 2}, "several_deployments") for target in (CLAUDE, AUTOMATIC, BREAKPOINTS)),
         ((BEDROCK,), {"edit": drop_cache_points}, "markers_dropped"),
-        (("anthropic.claude-3-haiku-20240307-v1:0",), {}, "markers_refused"),
+        ((BEDROCK,), {"answer": refuse_as_bedrock}, "markers_refused"),
         (("gemini-2.5-flash",), {"deployments": 2}, "several_deployments"),
         (CLAUDE, {"deployments": 9}, "several_deployments"),
         *((target, {"rewrite": hide("usage")}, "no_usage") for target in (CLAUDE, AUTOMATIC, BREAKPOINTS)),

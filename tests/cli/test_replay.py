@@ -270,6 +270,7 @@ def test_a_live_gateways_settings_are_ignored_and_its_store_left_alone(replay, c
     with socket.create_server((HOST, 0)) as store:
         url = f"redis://{HOST}:{store.getsockname()[1]}"
         live = {"MODE": "observe", "PLACEMENT": "off", "HOLDOUT": "1", "AUTH_MODE": "oauth", "STORE": url}
+        live |= {"HOLD_COLD": "5", "SPLIT_TEXT": "true", "CLIENT_MARKERS": "complete"}
         for name, value in live.items():
             monkeypatch.setenv(f"HEADROOM_MIDDLEWARE_{name}", value)
         assert figures(replay(ROWS)) == clean

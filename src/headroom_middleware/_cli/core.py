@@ -1,22 +1,28 @@
 """The only place where the commands reach past the middleware's public names."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
 from .._apis.routes import Router
+from .._engine import Engine
+from .._exchange import Exchange
 from .._model.chain import Chain
 from .._model.json import UnreadableError
 from .._model.models import WRITE_PRICES
-from .._model.result import Drift
+from .._model.result import Drift, Result
 from .._model.settings import Settings
+from .._model.steps import Fetch, Step, Verdict
+from .._model.steps import Forward as Forward
+from .._model.steps import Wait as Wait
 from .._settings import load_settings
 from .._stages.caller import identify
 from .._stages.diagnose import drift_advice
 from .._stages.difference import common_length as common_length
 from .._stages.difference import first_difference
+from .._stages.drift import IMAGES as IMAGES
 from .._stages.drift import branch_of
 from .._stages.price import Prices
 from .._wire.reader import PromptReader
@@ -58,6 +64,7 @@ class Layout:
     step_tokens: int  # a read is rounded down to a multiple of this, unless it is 0
     marker_field: str | None  # None where the cache needs no marker
     tools_left_alone: str | None
+    has_images: bool
     _chain: Chain
 
     @property
@@ -103,6 +110,7 @@ def _layout(chain: Chain) -> Layout:
         chain.rules.rounding,
         None if chain.rules.style == "automatic" else chain.api.marker_field,
         prompt.tools.left_alone if prompt.tools else None,
+        prompt.history.first_image is not None,
         chain,
     )
 
@@ -130,6 +138,64 @@ def input_price(model: str, tokens: int) -> float | None:
     """By the name alone, for a request that the middleware could not read."""
     rates = _prices().rates("aws.bedrock" if "anthropic." in model else "", model, tokens, time.time())
     return rates.input if rates else None
+
+
+class Ending(NamedTuple):
+    """The middleware's result, and what only its span would add."""
+
+    result: Result
+    path: str | None
+    line: int | None
+    remedy: str | None
+    advice: str | None
+
+
+class Passage:
+    """One call on its way through the middleware. The caller plays the shell, and so decides when time passes."""
+
+    def __init__(self, exchange: Exchange, body: bytes) -> None:
+        self._exchange, self._body = exchange, body
+
+    def start(self) -> Forward | Wait:
+        return self._past_the_store(self._exchange.start(self._body))
+
+    def resume(self, *, patient: bool) -> Forward | Wait:
+        """After a `Wait`. Unless `patient`, there is no other."""
+        return self._past_the_store(self._exchange.resume(patient))
+
+    def answer(self, status: int, content_type: str, content: bytes) -> bool:
+        """Return False if the middleware wants the original body sent instead."""
+        exchange = self._exchange
+        held = exchange.respond(status, {"content-type": content_type}) is Verdict.HOLD
+        if held and exchange.judge(content, last=True) is Verdict.RETRY:
+            return False
+        exchange.feed(content, last=True)
+        exchange.finish()
+        return True
+
+    @property
+    def ending(self) -> Ending:
+        result, found = self._exchange.result, self._exchange._report.diagnosis
+        if found is None:
+            return Ending(result, None, None, None, None)
+        return Ending(result, found.path, found.line, found.remedy, found.advice)
+
+    def _past_the_store(self, step: Step) -> Forward | Wait:
+        if isinstance(step, Fetch):
+            raise RuntimeError("an offline middleware has no shared store")
+        return step
+
+
+class OfflineMiddleware:
+    def __init__(self, settings: Mapping[str, Any], clock: Callable[[], float] = time.time) -> None:
+        self._engine = Engine({**OFFLINE, **settings, "clock": clock})
+
+    def open(self, call: Call) -> Passage:
+        route = self._engine.match(call.path)
+        if route is None:
+            raise Unreadable(f"the middleware has no route for {call.path}")
+        headers = {"content-type": "application/json"} | ({"x-session-id": call.session} if call.session else {})
+        return Passage(Exchange(self._engine, route, headers, ""), call.body)
 
 
 def checked_settings(options: Mapping[str, Any] = OFFLINE) -> Settings:

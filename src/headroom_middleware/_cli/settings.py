@@ -21,6 +21,12 @@ _FOLLOWED = (
 OFFLINE: dict[str, Any] = {
     "mode": "active",
     "placement": "adaptive",
+    "split_text": False,
+    "hold_cold": 0.0,
+    "client_markers": "respect",
+    "include_usage": False,
+    "affinity_header": None,
+    "labels": None,
     "retry_refused": True,
     "auth_mode": "payg",
     "cache_scope": "gateway",

@@ -9,17 +9,13 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 from urllib.request import getproxies
-from wsgiref.types import StartResponse, WSGIEnvironment
 
 import httpx
 
-from headroom_middleware import HeadroomWSGIMiddleware
-
 from ..calls import API_NAMES, Call, as_call
-from ..in_process import send_through
+from ..core import OfflineMiddleware
 from ..messages import Trouble, clipped
 from ..records import Record, Unreadable
-from ..settings import OFFLINE
 from .dialects import DIALECTS, Probe
 from .key import find_key
 
@@ -51,8 +47,7 @@ class Endpoint:
         self.key = find_key(self._dialect)
         self.requests = 0
         self.cost: float | None = None
-        self._answer: tuple[str, bytes]
-        self._meter = HeadroomWSGIMiddleware(self._repeat_answer, **{**OFFLINE, "mode": "observe"})
+        self._meter = OfflineMiddleware({"mode": "observe"})
         # No redirect and no proxy, so the key reaches one host. The transport still honours SSL_CERT_FILE.
         self._client = httpx.Client(
             # A kept connection would hide the deployments behind a load balancer that picks one for each.
@@ -95,8 +90,10 @@ class Endpoint:
             raise Trouble(f"no answer from {self.shown_url} ({said}).{proxies}") from None
         self._raise_for_failure(response, content)
 
-        self._answer = response.headers["content-type"], content
-        result = send_through(self._meter, self.call(probe))
+        passage = self._meter.open(self.call(probe))
+        passage.start()
+        passage.answer(response.status_code, response.headers["content-type"], content)
+        result = passage.ending.result
         if result.cost is not None:
             self.cost = (self.cost or 0) + result.cost
         hour = _HOUR_WRITE.search(content)
@@ -144,11 +141,6 @@ class Endpoint:
     def _quoted(self, text: str) -> str:
         """All that is printed of the endpoint's words passes through here."""
         return clipped(" ".join(self.key.hide(text).split()), _LONGEST_MESSAGE)
-
-    def _repeat_answer(self, environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
-        content_type, content = self._answer
-        start_response("200 OK", [("Content-Type", content_type)])
-        return [content]
 
 
 def _base_url(text: str) -> httpx.URL:

@@ -85,6 +85,8 @@ def _first_difference(a_body: Json, a: Layout, b_body: Json, b: Layout) -> Diffe
 
     if drift.subsystem == "tools":
         texts = tool_texts(a_body, b_body, drift.cause)
+    elif drift.subsystem == "parameters" and path == core.IMAGES:
+        texts = _images(a), _images(b)
     elif drift.subsystem in ("model", "parameters"):
         texts = texts_at(a_body, path, b_body, path)
     else:
@@ -136,6 +138,10 @@ def _notes(a: Layout, b: Layout, first: Difference | None) -> list[str]:
     if first and first.cause in ("tools_reordered", "schema_reordered") and reason in _LEFT_ALONE:
         notes.append(_LEFT_ALONE[reason])
     return notes + environment_notes()
+
+
+def _images(layout: Layout) -> str:
+    return "has images" if layout.has_images else "has no image"
 
 
 def _contents(blocks: list[Block]) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""Run a log through the three arms and print the bills."""
+"""Run a log through the arms and print the bills."""
 
 import argparse
 import json
@@ -8,11 +8,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from ..core import model_aliases
-from ..emulator import Refused
 from ..files import STANDARD_INPUT, label, open_source
 from ..messages import Trouble
 from ..terminal import open_console
-from .arms import ARMS, Arm
 from .log import read_log
 from .report import report
 from .sessions import Sessions
@@ -20,26 +18,23 @@ from .skipped import Skipped
 from .summary import as_json
 from .timeline import Timeline
 from .totals import Totals
+from .trial import Trial
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.traffic == STANDARD_INPUT and sys.stdin.isatty():
         raise Trouble("name a traffic file, or pipe one in")
     aliases = model_aliases()
-    arms = {name: Arm(settings, aliases) for name, settings in ARMS.items()}
-    totals, skipped, sessions, timeline = Totals(), Skipped(), Sessions(), Timeline(arguments.gap)
+    totals, skipped = Totals(aliases, arguments.answer_time), Skipped()
+    sessions, timeline = Sessions(), Timeline(arguments.gap)
+    trial = Trial(aliases, arguments.answer_time, totals, skipped)
     with open_source(arguments.traffic) as source, _progress() as progress:
         task = progress.add_task("", total=source.size, requests=0)
-        for now, entry in timeline.in_order(sessions.counting(read_log(source.text, skipped))):
-            call = sessions.call_of(entry)
-            try:
-                outcomes = {name: arm.send(call, now) for name, arm in arms.items()}
-            except Refused as refusal:
-                skipped.add("refused", str(refusal), entry.line)
-            else:
-                totals.add(call.model, outcomes)
-                totals.caveats.update(entry.caveats)
-            progress.update(task, completed=source.position * timeline.share_done, requests=totals.requests)
+        entries = timeline.in_order(sessions.counting(read_log(source.text, skipped)))
+        for sent, (now, entry) in enumerate(entries, 1):
+            trial.send(entry, sessions.call_of(entry), now)
+            progress.update(task, completed=source.position * timeline.share_done, requests=sent)
+        trial.finish()
 
     if not totals.requests:
         raise Trouble(f"{label(arguments.traffic)}: no request to replay: {skipped.first() or 'it is empty'}")

@@ -1,5 +1,6 @@
 """Print a replay's result for people."""
 
+import json
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
@@ -8,9 +9,9 @@ from rich.text import Text
 
 from ..messages import clipped, counted, plural
 from ..terminal import dollars, heading, new_table, numbers, plain
-from .arms import ARMS
+from .plans import ARMS, OPTIONS
 from .skipped import Skipped
-from .summary import notes
+from .summary import can_be_modelled, notes
 from .timeline import Timeline
 from .totals import NO_CACHING, Bill, Loss, Totals
 
@@ -22,16 +23,19 @@ _LONGEST_MODEL = 100
 
 
 def report(totals: Totals, skipped: Skipped, timeline: Timeline) -> RenderableType:
-    return Group(*_sections(totals, skipped), Text(), *(plain(note, "dim") for note in notes(totals, timeline)))
+    return Group(
+        *_sections(totals, skipped, timeline), Text(), *(plain(note, "dim") for note in notes(totals, timeline))
+    )
 
 
-def _sections(totals: Totals, skipped: Skipped) -> Iterator[RenderableType]:
+def _sections(totals: Totals, skipped: Skipped, timeline: Timeline) -> Iterator[RenderableType]:
     left_out = sum(group.count for group in skipped.groups)
     yield Text(
         f"Replayed {counted(totals.requests, 'request')} with about {totals.tokens:,} input tokens."
         + (f" Skipped {counted(left_out, skipped.unit)}." if left_out else "")
     )
     yield from (heading("Modelled input bill"), _overall(totals))
+    yield from (heading("What each optional setting would save, on top of the default"), _options(totals, timeline))
     if len(bills := totals.bills) > 1:
         yield from (heading("By model, as a share of no caching"), _by_model(bills))
     for arm, title in (("as_sent", "as sent"), ("adaptive", "that remain with adaptive placement")):
@@ -49,11 +53,28 @@ def _overall(totals: Totals) -> Table:
     table = new_table("", *numbers("Hit rate", "Cost", "Of no caching", "Change"))
     table.add_row("No caching", "", _cost(bill, NO_CACHING), "100%", "", style="dim")
     for arm in ARMS:
-        change = round(bill.share(arm) / bill.share("as_sent") - 1, 3)
-        verdict = Text(f"{change:+.1%}" if change else "none", "red" if change > 0 else "green" if change else "")
+        verdict = _change(bill.share(arm) / bill.share("as_sent") - 1)
         figures = f"{totals.hit_rate(arm):.0%}", _cost(bill, arm), f"{bill.share(arm):.0%}"
         table.add_row(_TITLES[arm], *figures, "" if arm == "as_sent" else verdict)
     return table
+
+
+def _options(totals: Totals, timeline: Timeline) -> Table:
+    bill, table = totals.overall, new_table("Setting", *numbers("Saving", "Change"))
+    for name, option in OPTIONS.items():
+        setting = f"{name}={option.value if option.value is True else json.dumps(option.value)}"
+        if not can_be_modelled(name, timeline):
+            table.add_row(setting, "needs times", "")
+            continue
+        saving = round(bill.saving(name), 8)
+        amount = "-" * (saving < 0) + dollars(abs(saving)) if bill.priced else "no price"
+        table.add_row(setting, amount, _change(bill.change(name)))
+    return table
+
+
+def _change(share: float) -> Text:
+    share = round(share, 3)
+    return Text(f"{share:+.1%}" if share else "none", "red" if share > 0 else "green" if share else "")
 
 
 def _cost(bill: Bill, name: str) -> str:
@@ -75,11 +96,12 @@ def _by_model(bills: list[Bill]) -> Table:
 
 
 def _losses(losses: list[Loss]) -> Table:
-    table = new_table(Column("Cause, path", no_wrap=True), *numbers("Requests", "Tokens", "Cost"), "Advice")
+    table = new_table(Column("Cause, place", no_wrap=True), *numbers("Requests", "Tokens", "Cost"), "Remedy, advice")
     for loss in losses:
-        cause = Text("\n").join(plain(part) for part in (loss.cause, loss.path) if part)
+        line = f"line {loss.line}" if loss.line else None
+        cause = Text("\n").join(plain(part) for part in (loss.cause, loss.path, line) if part)
         cost = "no price" if loss.cost is None else dollars(loss.cost)
-        advice = plain(loss.advice or "")
+        advice = Text("\n").join([plain(loss.remedy or "none", "bold"), plain(loss.advice or "")])
         table.add_row(cause, f"{loss.requests:,}", f"{loss.tokens:,}", cost, advice)
     return table
 

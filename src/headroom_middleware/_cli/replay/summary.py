@@ -5,7 +5,7 @@ from dataclasses import asdict
 from ..messages import counted
 from ..records import Json
 from ..settings import environment_notes
-from .arms import ARMS
+from .plans import ARMS, OPTIONS
 from .skipped import Skipped
 from .timeline import Timeline
 from .totals import NO_CACHING, Bill, Loss, Totals
@@ -28,7 +28,23 @@ def notes(totals: Totals, timeline: Timeline) -> list[str]:
         for reason, requests in totals.unread.items()
     ]
     caveats = [f"{caveat} ({counted(requests, 'request')})" for caveat, requests in totals.caveats.items()]
-    return [*caveats, *timeline.notes(), *unread, *([pricing] if unpriced else []), *environment_notes(), _METHOD]
+    overlap = (
+        f"The log does not say when the answers to {counted(totals.with_assumed_wait, 'request')} began. The bills "
+        f"assume at once, and hold_cold's saving after {totals.assumed_wait:g} s: see --answer-time."
+    )
+    return [
+        *caveats,
+        *timeline.notes(),
+        *unread,
+        *([overlap] if totals.with_assumed_wait else []),
+        *([pricing] if unpriced else []),
+        *environment_notes(),
+        _METHOD,
+    ]
+
+
+def can_be_modelled(option: str, timeline: Timeline) -> bool:
+    return option != "hold_cold" or timeline.has_times
 
 
 def as_json(totals: Totals, skipped: Skipped, timeline: Timeline) -> Json:
@@ -37,6 +53,7 @@ def as_json(totals: Totals, skipped: Skipped, timeline: Timeline) -> Json:
         "tokens": totals.tokens,
         **_bill(totals.overall),
         "hit_rate": {arm: round(totals.hit_rate(arm), 4) for arm in ARMS},
+        "options": {name: _option(name, totals.overall, timeline) for name in OPTIONS},
         "models": [
             {"model": bill.model, "requests": bill.requests, "tokens": bill.tokens, **_bill(bill)}
             for bill in totals.bills
@@ -60,10 +77,21 @@ def _bill(bill: Bill) -> Json:
     }
 
 
+def _option(name: str, bill: Bill, timeline: Timeline) -> Json:
+    modelled = can_be_modelled(name, timeline)
+    return {
+        "value": OPTIONS[name].value,
+        "saving": round(bill.saving(name), 8) if modelled and bill.priced else None,
+        "change": round(bill.change(name), 4) if modelled else None,
+    }
+
+
 def _loss(loss: Loss) -> Json:
     return {
         "cause": loss.cause,
         "path": loss.path,
+        "line": loss.line,
+        "remedy": loss.remedy,
         "requests": loss.requests,
         "tokens_lost": loss.tokens,
         "cost_lost": loss.cost and round(loss.cost, 8),

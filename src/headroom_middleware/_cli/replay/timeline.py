@@ -24,6 +24,10 @@ class Timeline:
         """Of the requests read so far."""
         return self._done / self._read
 
+    @property
+    def has_times(self) -> bool:
+        return self.untimed < self._read
+
     def in_order(self, entries: Iterable[Entry]) -> Iterator[tuple[float, Entry]]:
         """Gateways log a request when it ends, so most logs are a little out of order."""
         window: list[tuple[float, int, Entry]] = []
@@ -39,7 +43,7 @@ class Timeline:
 
     def notes(self) -> list[str]:
         notes = []
-        if self.untimed == self._read:
+        if not self.has_times:
             notes.append(
                 f"No line has a time, so requests are assumed to come {self._gap:g} s apart, in the order of the file. "
                 "Real pauses may let more of the cache expire: try --gap."

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 from headroom_middleware import Result
 
-from .. import core
-from .arms import ARMS, Outcome
+from ..core import Ending, input_price
+from .arms import Outcome
+from .log import Entry
+from .plans import ARMS, OPTIONS, TRIAL_ARMS
 
 NO_CACHING = "no_caching"
 
@@ -23,10 +25,18 @@ class Bill:
     priced: bool
     requests: int = 0
     tokens: int = 0
-    amounts: dict[str, float] = field(default_factory=lambda: dict.fromkeys([NO_CACHING, *ARMS], 0.0))
+    amounts: dict[str, float] = field(default_factory=lambda: dict.fromkeys([NO_CACHING, *ARMS, *TRIAL_ARMS], 0.0))
 
     def share(self, arm: str) -> float:
         return self.amounts[arm] / self.amounts[NO_CACHING] if self.amounts[NO_CACHING] else 1.0
+
+    def saving(self, option: str) -> float:
+        return self.amounts[OPTIONS[option].baseline] - self.amounts[option]
+
+    def change(self, option: str) -> float:
+        """As a share of the bill without it."""
+        without = self.amounts[OPTIONS[option].baseline]
+        return self.amounts[option] / without - 1 if without else 0.0
 
 
 @dataclass
@@ -36,13 +46,19 @@ class Loss:
     requests: int = 0
     tokens: int = 0
     cost: float | None = None
-    advice: str | None = None  # on the request that lost most
+
+    # Of the request that lost most.
     most_lost: int = 0
+    line: int | None = None
+    remedy: str | None = None
+    advice: str | None = None
 
 
 class Totals:
-    def __init__(self) -> None:
+    def __init__(self, aliases: Mapping[str, str], assumed_wait: float) -> None:
+        self._aliases, self.assumed_wait = aliases, assumed_wait
         self.requests = 0
+        self.with_assumed_wait = 0  # requests that have a time, but none for their answer
         self.tokens = 0
         self._read: Counter[str] = Counter()
         self.unread: Counter[str] = Counter()  # requests that the middleware could not read, by its reason
@@ -51,14 +67,16 @@ class Totals:
         self._bills: dict[tuple[str, bool], Bill] = {}
         self._losses: dict[str, dict[tuple[str, str | None], Loss]] = {arm: {} for arm in ARMS}
 
-    def add(self, model: str, outcomes: Mapping[str, Outcome]) -> None:
-        usage, result = outcomes["as_sent"]
+    def add(self, entry: Entry, outcomes: Mapping[str, Outcome]) -> None:
+        model, usage, result = entry.call.model, outcomes["as_sent"].usage, outcomes["as_sent"].ending.result
+        self.caveats.update(entry.caveats)
+        self.with_assumed_wait += entry.time is not None and entry.wait is None
         self.requests += 1
         self.tokens += usage.prompt_tokens
         price = _input_price(result)
         if result.affinity_key is None:
             self.unread[str(result.skip_reason)] += 1
-            price = price or core.input_price(core.model_aliases().get(model, model), usage.prompt_tokens)
+            price = price or input_price(self._aliases.get(model, model), usage.prompt_tokens)
         key = model, price is not None
         if key not in self._bills and len(self._bills) >= _MOST_MODELS:
             key = "(other models)", key[1]
@@ -68,8 +86,9 @@ class Totals:
         bill.amounts[NO_CACHING] += usage.prompt_tokens * (price or 1)
         for arm, outcome in outcomes.items():
             bill.amounts[arm] += outcome.usage.bill * (price or 1)
-            self._read[arm] += outcome.usage.read_tokens
-            self._add_loss(self._losses[arm], outcome.result)
+        for arm in ARMS:
+            self._read[arm] += outcomes[arm].usage.read_tokens
+            self._add_loss(self._losses[arm], outcomes[arm].ending)
         for place in {(finding.kind, finding.path) for finding in result.findings}:
             if place in self.volatile or len(self.volatile) < _MOST_PLACES:
                 self.volatile[place] += 1
@@ -96,10 +115,11 @@ class Totals:
         return sorted(self._losses[arm].values(), key=lambda loss: (-(loss.cost or 0), -loss.tokens))
 
     @staticmethod
-    def _add_loss(losses: dict[tuple[str, str | None], Loss], result: Result) -> None:
+    def _add_loss(losses: dict[tuple[str, str | None], Loss], ending: Ending) -> None:
+        result = ending.result
         if not result.miss_cause or not result.tokens_lost:
             return
-        key = result.miss_cause, _path(result)
+        key = result.miss_cause, _path(ending)
         if key not in losses and len(losses) >= _MOST_PLACES:
             key = result.miss_cause, None
         loss = losses.setdefault(key, Loss(*key))
@@ -108,23 +128,31 @@ class Totals:
         if result.cost_lost is not None:
             loss.cost = (loss.cost or 0) + result.cost_lost
         if result.tokens_lost > loss.most_lost:
-            loss.most_lost, loss.advice = result.tokens_lost, _advice(result)
+            loss.most_lost, loss.advice = result.tokens_lost, _advice(ending)
+            loss.line, loss.remedy = ending.line if loss.path else None, _remedy(ending)
 
 
-def _path(result: Result) -> str | None:
-    if result.miss_cause != "drift" or result.drift is None:
-        return None
-    # Which tool of a shuffled list moved first is chance, and would split one habit over many rows.
-    return "tools" if result.drift.cause == "tools_reordered" else result.drift.path
+def _path(ending: Ending) -> str | None:
+    """Only where the prompt is at fault. Any other loss starts wherever the conversation had got to."""
+    result = ending.result
+    if result.miss_cause == "drift" and result.drift:
+        # Which tool of a shuffled list moved first is chance, and would split one habit over many rows.
+        return result.drift.path.partition("[")[0] if result.drift.cause == "tools_reordered" else result.drift.path
+    return ending.path if result.miss_cause == "unstable_prefix" else None
 
 
-def _advice(result: Result) -> str | None:
+def _remedy(ending: Ending) -> str | None:
+    return "none" if ending.result.miss_cause == "provider" else ending.remedy  # the emulator is one deployment
+
+
+def _advice(ending: Ending) -> str | None:
     """The middleware's own, unless that makes sense only on a live gateway."""
-    if result.miss_cause == "provider":
+    cause = ending.result.miss_cause
+    if cause == "provider":
         return "Nothing to do: the emulated provider is stricter here than the middleware expects."
-    if result.miss_cause == "not_marked" and "headroom." in (result.advice or ""):
+    if cause == "not_marked" and "headroom." in (ending.advice or ""):
         return "A prefix came back that no marker had written."
-    return result.advice
+    return ending.advice
 
 
 def _input_price(result: Result) -> float | None:

@@ -1,0 +1,29 @@
+"""The settings that a replay tries, each in an arm of its own."""
+
+from typing import Any, NamedTuple
+
+_HOLD_SECONDS = 30
+
+ARMS: dict[str, dict[str, Any]] = {
+    "as_sent": {"mode": "observe"},
+    "fixed": {"placement": "fixed"},
+    "adaptive": {},
+}
+
+
+class Option(NamedTuple):
+    """A setting that is off by default. Its arm has the setting's name."""
+
+    value: object
+    baseline: str  # the arm that differs in this setting alone
+
+
+OPTIONS = {
+    "split_text": Option(True, "adaptive"),
+    "hold_cold": Option(_HOLD_SECONDS, "overlapping"),
+    "client_markers": Option("complete", "adaptive"),
+}
+TRIAL_ARMS: dict[str, dict[str, Any]] = {"overlapping": {}} | {
+    name: {name: each.value} for name, each in OPTIONS.items()
+}
+OVERLAPPING_ARMS = ("overlapping", "hold_cold")  # here an answer takes time even if the log does not say how much

@@ -1,0 +1,54 @@
+"""Send each request through every arm, and count it once all have answered."""
+
+from collections.abc import Mapping
+from functools import partial
+from math import inf
+from typing import Any, NamedTuple
+
+from ..calls import Call
+from ..emulator import Refused
+from .arms import Arm, Job, Outcome
+from .log import Entry
+from .plans import ARMS, OVERLAPPING_ARMS, TRIAL_ARMS
+from .skipped import Skipped
+from .totals import Totals
+
+_LONGEST_WAIT = 600
+
+
+class _Request(NamedTuple):
+    entry: Entry
+    outcomes: dict[str, Outcome | Refused]
+
+
+class Trial:
+    def __init__(self, aliases: Mapping[str, str], assumed_wait: float, totals: Totals, skipped: Skipped) -> None:
+        settings: dict[str, Mapping[str, Any]] = {**ARMS, **TRIAL_ARMS}
+        self._arms = {name: Arm(each, aliases) for name, each in settings.items()}
+        self._assumed_wait, self._totals, self._skipped = assumed_wait, totals, skipped
+
+    def send(self, entry: Entry, call: Call, now: float) -> None:
+        request = _Request(entry, {})
+        for name, arm in self._arms.items():
+            arm.send(Job(call, self._wait(entry, name), partial(self._done, request, name)), now)
+
+    def finish(self) -> None:
+        for arm in self._arms.values():
+            arm.run_until(inf)
+
+    def _wait(self, entry: Entry, arm: str) -> float:
+        """The assumption goes only into the saving that cannot be modelled without one."""
+        if entry.wait is not None:
+            return min(entry.wait, _LONGEST_WAIT)
+        return self._assumed_wait if arm in OVERLAPPING_ARMS and entry.time is not None else 0
+
+    def _done(self, request: _Request, arm: str, outcome: Outcome | Refused) -> None:
+        entry, outcomes = request
+        outcomes[arm] = outcome
+        if len(outcomes) < len(self._arms):
+            return
+        answered = {name: each for name, each in outcomes.items() if isinstance(each, Outcome)}
+        if refusal := next((each for each in outcomes.values() if isinstance(each, Refused)), None):
+            self._skipped.add("refused", str(refusal), entry.line)
+        else:
+            self._totals.add(entry, answered)

@@ -1,0 +1,56 @@
+"""What `replay` says of the settings that are off by default, and of text that repeats behind a change."""
+
+import pytest
+
+from tests.cli.test_logs import har_entry, payload
+from tests.cli.traffic import BODIES, ROWS, START, figures
+from tests.emulator.bodies import claude, user, words
+
+RULES = "".join(f"Rule {number}: {words(20)}\n" for number in range(100))
+FAN_OUT = [claude(user(f"Question {number}?"), system=RULES) for number in range(10)]
+
+
+def changes(result):
+    return {name: option["change"] for name, option in result["options"].items()}
+
+
+def spaced(bodies):
+    return [{"time": START + 20 * number, "request": body} for number, body in enumerate(bodies)]
+
+
+def test_sound_traffic_gains_from_none(replay):
+    assert changes(replay(ROWS).json) == {"split_text": 0, "hold_cold": 0, "client_markers": 0}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda body: {"time": START, "first_byte_time": START + 2, "end_time": START + 99, "request": body},
+        lambda body: payload(START, body, endTime=START + 2),
+        lambda body: har_entry(START, body),
+    ],
+)
+def test_requests_that_overlap_in_the_log_all_write_unless_they_are_held(replay, wrap):
+    result = replay(map(wrap, FAN_OUT)).json
+    assert result["share"]["fixed"] == pytest.approx(1.25, abs=0.01)
+    held = result["cost"]["adaptive"] - result["options"]["hold_cold"]["saving"]
+    assert held / result["cost"]["no_caching"] == pytest.approx((1.25 + 9 * 0.1) / 10, abs=0.01)
+    assert not any("--answer-time" in note for note in result["notes"])
+
+
+def test_a_request_is_held_no_longer_than_the_setting(replay):
+    rows = [{"time": START, "first_byte_time": START + 45, "request": body} for body in FAN_OUT]
+    assert replay(rows).json["options"]["hold_cold"]["change"] == pytest.approx(0, abs=0.05)
+
+
+def test_without_the_answers_times_only_hold_cold_rests_on_an_assumption(replay):
+    rows = [{"time": START + number / 20, "request": body} for number, body in enumerate(FAN_OUT)]
+    assumed, at_once = replay(rows), replay(rows, "--answer-time", "0")
+    assert figures(assumed) == figures(at_once)
+    assert (changes(assumed.json)["hold_cold"] < -0.7, changes(at_once.json)["hold_cold"]) == (True, 0)
+    assert any("hold_cold's saving after 1 s" in note for note in assumed.json["notes"])
+
+
+def test_without_any_times_hold_cold_is_not_modelled(replay):
+    assert replay(BODIES).json["options"]["hold_cold"] == {"value": 30, "saving": None, "change": None}
+    assert "hold_cold=30 needs times" in replay(BODIES, as_json=False).prose

@@ -19,7 +19,7 @@ from ._path import Path, follow
 from ._stages.caller import caller_name, with_query_key
 from ._stages.labels import read_labels
 from ._stages.requests_to_host import INCLUDE_USAGE
-from ._stages.result import show_ending
+from ._stages.result import show_ending, show_unanswered
 from ._telemetry.spans import RequestSpan
 from ._wire.response.tap import Tap
 from ._wire.response.usage_filter import UsageFilter
@@ -188,8 +188,10 @@ class Exchange:
             self._attempt("diagnose", self._show_ending, usage)
             if report.decision:
                 self._attempt("telemetry", engine.log.accepted, report, report.decision)
-        elif self._second_answer:
-            self._advance(self._second_answer)
+        else:
+            if self._second_answer:
+                self._advance(self._second_answer)
+            self._attempt("diagnose", show_unanswered, report)
         self._end_path()
         self._give_back()
         if span := self.span or (report.status is None and self.open_span()):

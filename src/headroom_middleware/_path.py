@@ -16,6 +16,7 @@ from ._model.errors import ErrorAnswer
 from ._model.json import UnreadableError
 from ._model.plan import Written
 from ._model.records import LINK, Writes
+from ._model.repeats import Repeats
 from ._model.report import Report
 from ._model.request import Policy, Request
 from ._model.settings import Settings
@@ -23,15 +24,16 @@ from ._model.steps import Fetch, Forward, Step, Wait
 from ._model.usage import Usage
 from ._stages.admit import admit, lay_out
 from ._stages.diagnose import diagnose
-from ._stages.drift import remember, revise
 from ._stages.gate import classify
 from ._stages.hold import flight_to_await
 from ._stages.placement.cuts import foresee, habit_keys
 from ._stages.placement.learning import learn
 from ._stages.plan import decide
-from ._stages.recall import look_up, recall_keys
+from ._stages.recall import look_up, read_lines, recall_keys
 from ._stages.record import correct, links_to_write, record
 from ._stages.refusal import learn_from_failed_retry, worth_a_retry
+from ._stages.remember import remember, revise
+from ._stages.repeats import find_repeats
 from ._stages.requests_to_host import INCLUDE_USAGE, asking_for_usage, headers_to_set
 from ._stages.result import show_decision
 from ._wire import volatile
@@ -60,11 +62,13 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
     request = decision.request
     try:
         held: ErrorAnswer | None
+        repeats = find_repeats(decision, memory.tables)
         try:
             held = yield _forward(decision, report)
         except UnreadableError as error:  # a block that was to be marked repeats a key
             memory.in_flight.withdraw(flight)
             decision = _decide(request, Policy(settings, error.args[0], decision.policy.paused), memory)
+            repeats = find_repeats(decision, memory.tables)
             held = yield _forward(decision, report)
 
         report.stage = "refusal"
@@ -73,12 +77,13 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
             report.refused = suspicion.edits
             memory.in_flight.withdraw(flight)
             decision = _decide(request, Policy(settings, "refused", decision.policy.paused), memory)
+            repeats = find_repeats(decision, memory.tables)
             yield _forward(decision, report)
         request.prompt.body = request.prompt.parsed = b""  # a stream may go on for minutes
 
         if report.accepted:
             report.stage = "remember"
-            written = _record(decision, report, memory, writes)
+            written = _record(decision, repeats, report, memory, writes)
     finally:
         memory.in_flight.withdraw(flight)  # only now, so that those who waited find the record
 
@@ -93,10 +98,10 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
     if usage.inconsistent:
         usage = Usage()
     with memory.lock:
-        report.diagnosis = diagnosis = diagnose(decision, usage, memory.tables)
+        report.diagnosis = diagnosis = diagnose(decision, repeats, usage, memory.tables)
         learn(decision, written, usage, memory.ledger, writes)
-        correct(decision, written, usage, missed=diagnosis.cause == "provider")
-        revise(request, decision.recall, usage, memory.tables, writes)
+        correct(decision, written, usage, missed=diagnosis.entry_missed)
+        revise(decision.recall, usage)
     if engine.store:
         writes.records.update((LINK + decision.recall.chain.link(at), link) for at, link in written.links.items())
         engine.store.push(writes)
@@ -107,13 +112,18 @@ def _store_keys(engine: Engine, request: Request) -> list[bytes]:
     pauses = engine.memory.pauses
     policy = Policy(engine.settings, request.hands_off, pauses.paused(request))
     chain = lay_out(request, policy)
-    return [*recall_keys(request, chain), *habit_keys(request, chain, policy), *pauses.keys(request)]
+    return [
+        *recall_keys(request, chain, engine.memory.tables),
+        *habit_keys(request, chain, policy),
+        *pauses.keys(request),
+    ]
 
 
 def _decide(request: Request, policy: Policy, memory: Memory) -> Decision:
     chain, candidates = lay_out(request, policy), request.prompt.system.findings
+    lines = read_lines(request, memory.tables)
     with memory.lock:
-        recall = look_up(request, chain, memory.tables)
+        recall = look_up(request, chain, lines, memory.tables)
         outlook = foresee(request, recall, policy, memory.ledger)
         findings = memory.steadiness.unsteady(volatile.current(candidates, request.now)) if candidates else ()
         pending_blocks = memory.in_flight.pending_blocks(recall.sought)
@@ -151,11 +161,11 @@ def _forward(decision: Decision, report: Report) -> Forward:
     return step
 
 
-def _record(decision: Decision, report: Report, memory: Memory, writes: Writes) -> Written:
+def _record(decision: Decision, repeats: Repeats, report: Report, memory: Memory, writes: Writes) -> Written:
     """A 2xx has started, so the request may teach us."""
     request, edits = decision.request, decision.plan.edits
     with memory.lock:
-        busy = remember(request, decision.recall, memory.tables, writes)
+        busy = remember(request, decision.recall, repeats, memory.tables, writes)
         written = record(decision, memory.tables.links, busy)
         if edits:
             memory.pauses.accepted(request, edits, writes)

@@ -227,12 +227,12 @@ def test_what_lies_outside_the_prefix_is_not_drift(front, headers):
     assert statuses(front, [turn(1), other], headers) == [FIRST, STABLE]
 
 
-def test_a_return_to_a_recent_branch_is_not_drift(front):
+def test_neither_a_side_call_nor_the_return_from_it_is_drift(front):
     def aside(number):
         return request(MESSAGES, dialogue(number, "titles"), "Write a title.")
 
     bodies = [turn(2), aside(2), turn(3), aside(3), turn(4)]
-    assert statuses(front, bodies, SESSION) == [FIRST, DRIFTED, STABLE, STABLE, STABLE]
+    assert statuses(front, bodies, SESSION) == [FIRST, FIRST, STABLE, STABLE, STABLE]
 
 
 def test_drift_is_from_the_nearest_branch(front):

@@ -2,13 +2,19 @@
 
 from typing import Any
 
+from .._model.caller import Caller
 from .._model.records import Conversation, Habits, Link, Record, Refusals
+from .._model.sketches import Ending, Sketch, Template
+from .._wire.lines import LineReader
 from .._wire.memo import ENTRY_BYTES
+from .hosts import Hosts
 from .quota import Quota
 from .table import Table
 
 _MIB = 2**20
 _PROMOTIONS, _PROMOTION_PERIOD = 500, 600
+_KEPT_TEMPLATES, _KEPT_SKETCHES = 60, 30  # for a caller in that period
+_REWRITERS, _REWRITES_RECALLED = 1024, 600
 
 
 class Tables:
@@ -19,25 +25,59 @@ class Tables:
         self.refusals = Table[Refusals](1024, 2048)
         self.conversations = Table[Conversation](14 * _MIB, 18 * _MIB, _conversation_bytes)
         self.habits = Table[Habits](2 * _MIB, 6 * _MIB, _habits_bytes)
+        self.templates = Table[Template](3 * _MIB, 5 * _MIB, _template_bytes)
+        self.sketches = Table[Sketch](6 * _MIB, 4 * _MIB, _sketch_bytes)
+        self.endings = Table[Sketch](4 * _MIB, _MIB // 4, _sketch_bytes)
+        self.hosts = Hosts()
+        self.lines = LineReader()
         self._promotions = Quota(_PROMOTION_PERIOD, 4096)
+        self._rewrites: dict[str, float] = {}
+        self._only_caller: bytes | None = None  # empty once there have been two
 
     def may_promote(self, caller: bytes, now: float) -> bool:
         """Whether one more of this caller's conversations may count as busy, so that no caller fills that tier."""
         return self._promotions.take(caller, now, _PROMOTIONS)
 
+    def may_keep_template(self, caller: bytes, now: float) -> bool:
+        return self._promotions.take((caller, Template), now, _KEPT_TEMPLATES)
+
+    def may_keep_sketch(self, caller: bytes, now: float) -> bool:
+        return self._promotions.take((caller, Sketch), now, _KEPT_SKETCHES)
+
+    def note_rewrite(self, application: str, now: float) -> None:
+        self._rewrites.pop(application, None)
+        self._rewrites[application] = now
+        if len(self._rewrites) > _REWRITERS:
+            del self._rewrites[next(iter(self._rewrites))]
+
+    def rewrites_history(self, application: str, now: float) -> bool:
+        """Whether it has lately changed turns that it had sent, so that its next turns are worth a sketch too."""
+        noted = self._rewrites.get(application)
+        return noted is not None and now - noted < _REWRITES_RECALLED
+
+    def admit(self, caller: Caller) -> None:
+        if self._only_caller != caller.id:
+            self._only_caller = caller.id if self._only_caller is None else b""
+
+    def knows_only(self, caller: Caller) -> bool:
+        """Whether all that these tables hold comes from this caller."""
+        return self._only_caller == caller.id
+
     def refresh(self, fetched: dict[bytes, Record]) -> None:
         """Take in other workers' records, but not over a later one of ours that is still on its way to the store."""
         tables: dict[type, Table[Any]]
         tables = {Link: self.links, Conversation: self.conversations, Habits: self.habits, Refusals: self.refusals}
+        tables |= {Template: self.templates, Sketch: self.sketches, Ending: self.endings}
+        self._only_caller = b""
         for key, theirs in fetched.items():
             table = tables[type(theirs)]
             ours = table.get(key[1:])
             if theirs != ours and (ours is None or _written_at(theirs) >= _written_at(ours)):
-                table.put(key[1:], theirs, busy=False)
+                table.put(key[1:], theirs, busy=table is self.templates and table.demote(key[1:]))
 
 
 def _written_at(record: Record) -> float:
-    if isinstance(record, Link):
+    if isinstance(record, Link | Template | Sketch):
         return record.sent_at
     if isinstance(record, Conversation):
         return max((branch.sent_at for branch in record.branches), default=0)
@@ -53,7 +93,18 @@ def _habits_bytes(habits: Habits) -> int:
 def _conversation_bytes(conversation: Conversation) -> int:
     total = ENTRY_BYTES + 100
     for branch in conversation.branches:
-        total += 700 + len(branch.message_digests) + 150 * len(branch.tools)
+        total += 850 + len(branch.circumstances) + len(branch.message_digests) + 150 * len(branch.tools)
         for block in branch.system_blocks:
             total += 150 + len(block.lines)
     return total
+
+
+def _template_bytes(template: Template) -> int:
+    tools = len(template.tool_names) + len(template.tool_contents) + len(template.tool_pieces)
+    settings = len(template.parameters) + len(template.circumstances)
+    return ENTRY_BYTES + 700 + len(template.pieces) + len(template.gist or b"") + tools + settings
+
+
+def _sketch_bytes(sketch: Sketch) -> int:
+    total = ENTRY_BYTES + 300 + len(sketch.messages)
+    return total + 100 * len(sketch.pieces) + sum(map(len, sketch.pieces.values())) if sketch.pieces else total

@@ -1,6 +1,12 @@
 """Why a request read what it did from the cache."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+from .result import Drift
+
+Remedy = Literal["activate", "split_text", "hold_cold", "client_markers", "affinity", "change_prompt", "none"]
 
 
 class Diagnosis(Struct, frozen=True):
@@ -12,6 +18,9 @@ class Diagnosis(Struct, frozen=True):
     idle: float | None = None
     path: str | None = None  # where the loss starts
     line: int | None = None
-    remedy: str | None = None
-    client_advice: str | None = None  # in place of `advice`, where that tells of other callers' traffic
+    remedy: Remedy | None = None
+    recoverable: float = 1.0  # the share of what the lost tokens cost extra that caching them would have saved
+    client_advice: str | None = None  # `advice`, unless that tells of other callers' traffic
+    drift: Drift | None = None  # in a field or header that only the miss showed to matter
+    entry_missed: bool = False  # an entry that we took to be live was not read
     harmless_drift: bool = False  # the conversation changed, but usage shows that nothing was lost by it

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from .chain import Chain
 from .records import Branch, Link
+from .repeats import Kinship
 from .result import Drift
 from .usage import Usage
 
@@ -38,7 +39,13 @@ class Recall(Struct, frozen=True):
     forks: bool  # whether such a turn goes on from elsewhere than the end of its last request
     open_ends: int  # at how many of its last blocks the next request may part from such a turn
     continuity: Continuity
-    application: str | None = None
+    application: str
+    kinship: Kinship | None  # None where the application is simply its conversation's
+
+    @property
+    def is_next_turn(self) -> bool:
+        """Whether this is the first request to extend an earlier one, and changes nothing of it."""
+        return self.continues and not self.forks and self.kinship is None
 
     def reaches(self, position: int, markers: Mapping[int, int]) -> bool:
         """Whether a request with these markers would find an entry at `position`."""

@@ -50,9 +50,13 @@ def first_difference(old: Branch, new: Branch, chain: Chain, *, last_message: bo
     if old.model != new.model:
         return Difference("model", "model", "model_switch", old.model, new.model)
     # Forcing a lone tool stops us sorting its properties. Then it is the parameter that the client changed.
-    forced = old.tools_sent == new.tools_sent and old.parameters.get("tool_choice") != new.parameters.get("tool_choice")
+    choice = chain.api.tool_choice_field
+    forced = old.tools_sent == new.tools_sent and old.parameters.get(choice) != new.parameters.get(choice)
+    # A thread's later turns leave out the tools and the system prompt, which the server keeps.
+    if chain.prompt.call.server_history and chain.api.always_marks and not chain.head:
+        return None
     if old.tools_forwarded != new.tools_forwarded and not forced:
-        return _in_tools(old, new)
+        return _in_tools(old, new, chain)
     # The server holds the system messages of a history that it keeps.
     if old.system != new.system and (old.system_field != new.system_field or not chain.prompt.call.server_history):
         return _in_system(old, new, chain)
@@ -64,17 +68,17 @@ def first_difference(old: Branch, new: Branch, chain: Chain, *, last_message: bo
     if difference := _in_messages(old, new, chain, last_message):
         return difference
     if old.tools_sent != new.tools_sent:
-        return replace(_in_tools(old, new), absorbed=True)
+        return replace(_in_tools(old, new, chain), absorbed=True)
     return None
 
 
-def _in_tools(old: Branch, new: Branch) -> Difference:
+def _in_tools(old: Branch, new: Branch, chain: Chain) -> Difference:
     cause, tools = _changed_tools(old.tools, new.tools)
     if old.tools_sent == new.tools_sent:  # only one of the two was sorted
         previous, current = old.tools_forwarded, new.tools_forwarded
     else:
         previous, current = old.tools_sent, new.tools_sent
-    path = f"tools[{tools[0].index}]" if tools else "tools"
+    path = chain.tool_path(tools[0].index) if tools else chain.api.tools_field
     return Difference("tools", path, cause, previous or bytes(8), current or bytes(8))
 
 

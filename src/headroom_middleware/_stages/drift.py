@@ -6,11 +6,12 @@ from msgspec import Struct
 
 from .._memory.tables import Tables
 from .._model.chain import Chain
+from .._model.lines import unpack
 from .._model.prompt import SHORT_DIGEST_BYTES
 from .._model.recall import Continuity, Recall
 from .._model.records import CONVERSATION, Branch, Conversation, Writes
 from .._model.request import Request
-from .._model.usage import Usage
+from .circumstances import circumstances, packed
 from .difference import Difference, first_difference
 
 IMAGES = "images"  # whether there are any acts on Claude's cache as a parameter does
@@ -42,6 +43,7 @@ def conversation_keys(request: Request, chain: Chain) -> list[bytes]:
 
 def follow_conversation(request: Request, chain: Chain, tables: Tables) -> Continuity:
     branch = branch_of(chain, request.now)
+    branch.circumstances = packed(circumstances(request))
     own = _own_key(request, branch)
     if not own:
         return Continuity(own, branch)
@@ -63,12 +65,29 @@ def follow_conversation(request: Request, chain: Chain, tables: Tables) -> Conti
         return Continuity(own, branch, "stable")
     if not changes:
         return Continuity(own, branch)
-    nearest = max(changes, key=lambda change: (change.difference.depth, change.branch.sent_at))
+    related = [change for change in changes if _share_messages(change.branch, branch)]
+    nearest = max(related or changes, key=lambda change: (change.difference.depth, change.branch.sent_at))
     drift = nearest.difference.as_drift(branch.sent_at - nearest.branch.sent_at)
     return Continuity(own, branch, "drifted", nearest.branch, drift=drift)
 
 
-def remember(request: Request, recall: Recall, tables: Tables, writes: Writes) -> bool:
+def is_side_call(previous: Branch, branch: Branch, chain: Chain) -> bool:
+    """Whether a request that departs from its session's last is other work under the same id, such as for a title."""
+    if not previous.messages or not branch.messages:
+        return False
+    same_head = (previous.system, previous.tools_sent) == (branch.system, branch.tools_sent)
+    elsewhere = not same_head and previous.application != branch.application
+    if not _share_messages(previous, branch):
+        return elsewhere or (previous.messages > 1 and not chain.prompt.history.turn_ends)
+    retooled = previous.model != branch.model or previous.tools_sent != branch.tools_sent
+    return elsewhere and retooled and previous.system != branch.system and branch.messages <= previous.messages
+
+
+def _share_messages(one: Branch, other: Branch) -> bool:
+    return not set(unpack(one.message_digests)).isdisjoint(unpack(other.message_digests))
+
+
+def keep_conversation(request: Request, recall: Recall, tables: Tables, writes: Writes) -> bool:
     """Keep an accepted request. Return whether its conversation counts as busy: only its latest record does."""
     continuity = recall.continuity
     key, branch = continuity.key, continuity.branch
@@ -78,19 +97,15 @@ def remember(request: Request, recall: Recall, tables: Tables, writes: Writes) -
     if continuity.status != "first_seen":
         was_busy = tables.conversations.demote(continuity.previous_key or key)
         busy = was_busy or tables.may_promote(request.caller.id, request.now)
-    branches = [branch]
+    branches, continued = [branch], continuity.previous if continuity.status == "stable" else None
     for earlier in _branches(tables, key):
-        superseded = earlier.messages <= branch.messages and not first_difference(earlier, branch, recall.chain)
+        unchanged = earlier is continued or not first_difference(earlier, branch, recall.chain)
+        superseded = unchanged and earlier.messages <= branch.messages
         if not superseded and len(branches) < MAX_BRANCHES:
             branches.append(earlier)
     conversation = writes.records[CONVERSATION + key] = Conversation(branches)
     tables.conversations.put(key, conversation, busy)
     return busy
-
-
-def revise(request: Request, recall: Recall, usage: Usage, tables: Tables, writes: Writes) -> None:
-    """Add the provider's count to what `remember` kept."""
-    recall.continuity.branch.tokens = 0 if usage.several_passes else usage.input or 0
 
 
 def _own_key(request: Request, branch: Branch) -> bytes:
@@ -135,4 +150,5 @@ def branch_of(chain: Chain, now: float) -> Branch:
         history.message_digests[: min(count, _MAX_MESSAGES) * SHORT_DIGEST_BYTES],
         history.digest(count - 1),
         history.digest(count),
+        tools_size=tools.size if tools else 0,
     )

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from .._memory.table import Table
 from .._memory.tables import Tables
 from .._model.chain import Chain
-from .._model.recall import Recall
+from .._model.lines import SystemLines
+from .._model.recall import Continuity, Recall
 from .._model.records import LINK, Link
 from .._model.request import Request
-from .drift import conversation_keys, follow_conversation
+from .application import identify_application, template_keys
+from .drift import conversation_keys, follow_conversation, is_side_call
+from .repeats import sketch_keys
 
 # A request looks up a bounded number of its links, wherever a shared prefix is likely to end.
 _FIRST_BLOCKS = 12
@@ -18,13 +21,22 @@ _LOCAL_TURNS = 128  # this process's own memory is cheap to ask
 _FORKS_RECALLED = 6 * 3600
 
 
-def recall_keys(request: Request, chain: Chain) -> list[bytes]:
-    """What `look_up` would want of a shared store."""
+def read_lines(request: Request, tables: Tables) -> SystemLines:
+    """It needs no lock, and for a system prompt that was read before next to no time."""
+    return tables.lines.system(request.api, request.prompt)
+
+
+def recall_keys(request: Request, chain: Chain, tables: Tables) -> list[bytes]:
+    """What `look_up` and `find_repeats` would want of a shared store."""
     positions = [*chain.head_ends, *_last_positions(chain), *_earlier_positions(chain, _TURNS)]
-    return [*(LINK + chain.link(at) for at in positions), *conversation_keys(request, chain)]
+    keys = [*(LINK + chain.link(at) for at in positions), *conversation_keys(request, chain)]
+    last_turn = next(filter(None, [tables.links.get(chain.link(at)) for at in chain.turn_ends(1)]), None)
+    if last_turn and last_turn.whole and last_turn.uses == 1:  # a next turn, which is compared with nothing
+        return keys
+    return [*keys, *template_keys(request, read_lines(request, tables)), *sketch_keys(request, chain, tables)]
 
 
-def look_up(request: Request, chain: Chain, tables: Tables) -> Recall:
+def look_up(request: Request, chain: Chain, lines: SystemLines, tables: Tables) -> Recall:
     now = request.now
     search = _Search(chain, tables.links, now)
     search.through_head()
@@ -41,6 +53,17 @@ def look_up(request: Request, chain: Chain, tables: Tables) -> Recall:
         # An application whose conversations only ever grow needs less of each turn remembered.
         if head and not forks and (not head.forked or now - head.forked > _FORKS_RECALLED):
             open_ends = 1
+
+    continuity, kinship = follow_conversation(request, chain, tables), None
+    branch, previous = continuity.branch, continuity.previous
+    server_held = request.prompt.call.server_history  # such a turn may leave out its tools and system prompt
+    if continuity.status == "stable" and previous and previous.application and (continues or server_held):
+        branch.application = previous.application
+    else:
+        kinship = identify_application(request, chain, lines, tables)
+        branch.application = kinship.template.application
+        if continuity.drift and previous and is_side_call(previous, branch, chain):
+            continuity = Continuity(continuity.key, branch)
     return Recall(
         chain,
         now,
@@ -52,7 +75,9 @@ def look_up(request: Request, chain: Chain, tables: Tables) -> Recall:
         continues,
         forks,
         open_ends,
-        follow_conversation(request, chain, tables),
+        continuity,
+        branch.application,
+        kinship,
     )
 
 

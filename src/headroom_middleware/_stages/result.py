@@ -3,6 +3,7 @@
 from .._model.decision import Decision
 from .._model.report import Report
 from .._model.usage import Usage
+from .diagnose import unknown
 from .price import Prices
 from .record import long_write
 
@@ -20,24 +21,35 @@ def show_decision(report: Report, decision: Decision) -> None:
         result.skip_reason = "client_markers" if plan.chooser == "client" else "nothing_to_change"
 
 
+def show_unanswered(report: Report) -> None:
+    """For a request that got no 2xx."""
+    report.diagnosis = unknown.unanswered(report.status)
+    report.result.advice = report.diagnosis.client_advice
+
+
 def show_ending(report: Report, usage: Usage, prices: Prices, now: float) -> None:
     result, decision = report.result, report.decision
     result.input_tokens, result.output_tokens = usage.input, usage.output
     result.cache_read_tokens, result.cache_write_tokens = usage.read, usage.write
-    if diagnosis := report.diagnosis:
-        result.outcome, result.miss_cause = diagnosis.outcome, diagnosis.cause
-        result.tokens_lost, result.advice = diagnosis.tokens_lost, diagnosis.client_advice or diagnosis.advice
-        if diagnosis.harmless_drift:
-            result.drift = None
+    if usage.inconsistent:
+        report.diagnosis = unknown.inconsistent()
+    diagnosis = report.diagnosis = report.diagnosis or unknown.unread_body(None if decision else result.skip_reason)
+    result.outcome, result.miss_cause = diagnosis.outcome, diagnosis.cause
+    result.tokens_lost, result.advice = diagnosis.tokens_lost, diagnosis.client_advice
+    result.drift = None if diagnosis.harmless_drift else diagnosis.drift or result.drift
     if usage.inconsistent:
         return
 
-    provider, model, long_tokens = report.provider or "", "", usage.long_write
+    provider, model, fields, long_tokens = report.provider or "", "", None, usage.long_write
     if decision:
         call = decision.request.prompt.call
-        provider, model = call.provider, call.model.name
+        provider, model, fields = call.provider, call.model.name, call.fields
         if usage.write and long_tokens is None:
             long_tokens = long_write(decision, usage)
     long_tokens = min(long_tokens or 0, usage.write or 0)
-    if bill := prices.bill(provider, model, usage, long_tokens, result.tokens_lost, now):
-        result.cost, result.saving, result.cost_lost = bill.cost, bill.saving, bill.lost
+    if bill := prices.bill(provider, model, usage, long_tokens, result.tokens_lost, now, fields):
+        result.cost, result.saving, result.cost_lost = (
+            bill.cost,
+            bill.saving,
+            bill.lost and bill.lost * diagnosis.recoverable,
+        )

@@ -1,6 +1,11 @@
 """What to do about a miss, in one sentence."""
 
+from collections.abc import Sequence
+
+from ..._model.decision import Decision
+from ..._model.diagnosis import Remedy
 from ..._model.recall import Recall
+from ..._model.repeats import Variation
 from ..._model.result import Drift, Finding
 from ..drift import IMAGES
 
@@ -16,6 +21,19 @@ _DRIFT_ADVICE = {
     "history_edited": "Append to the history instead of rewriting {path}.",
     "history_trimmed": "Trim the history rarely and in large steps, since each trim rewrites all that follows.",
 }
+_VARIATION_ADVICE = {
+    "text": "Text that was sent before follows {place}, which varies: keep that fixed, or move it to the end.",
+    "order": "The same parts come in a changing order from {place} on: send them in a fixed order.",
+    "trim": "The history was trimmed at {place}: trim rarely and in large steps, since a trim rewrites what follows.",
+    "tool": "The tools vary at {place}, which keeps all that follows from being read: send the same tools each time.",
+    "tool_order": "The tools, or the keys in them, come in a changing order: send them in a fixed order.",
+    "parameter": "Requests with this prompt differ in {place}, and each value has its own cache: send one value.",
+}
+_BY_REMEDY = {
+    "activate": "This request was only observed: in active mode the middleware would have sorted and marked it.",
+    "split_text": "The text before {place} repeats, but its block does not: set split_text, or start a block there.",
+    "none": "The text before {place} repeats, but its block does not: split_text cuts there once that would pay.",
+}
 _UNMARKED_ADVICE = {
     "observe": "This request was only observed: see headroom.skip.reason, or have the client set markers.",
     "client": "Have the client mark the end of the shared prefix, or send no markers and leave them to the middleware.",
@@ -23,7 +41,32 @@ _UNMARKED_ADVICE = {
     "gateway": "The provider acted on no marker: see that the gateway and its typed models pass cache_control on.",
     "lookback": "Add a marker within 20 blocks of the last cached one, as adaptive placement does.",
 }
-_NOWHERE_ADVICE = "End the shared prefix in a message's text, since {path} cannot carry a marker."
+_COMPLETE = 'The client\'s markers leave this uncovered: set client_markers="complete", or have the client mark it.'
+_NOWHERE = "End the shared prefix in a message's text, since {path} cannot carry a marker."
+_HIDDEN_MODEL = "This model's name does not say whether it takes markers: if it does, name it in model_aliases."
+_SAME_LENGTH = "{path} changed but kept its length: write lists such as `required` in a fixed order, and keep ids out."
+_MOST_SUSPECTS = 4
+
+NO_CACHE = "Nothing to do: this model has no prompt cache on this host."
+CONCURRENT = {
+    "hold_cold": "Another request was still writing this prefix: set hold_cold, or wait for its response to begin.",
+    "none": "Another request was still writing this prefix, and hold_cold waits only so long, behind one caller.",
+}
+QWEN = "On OpenRouter, Alibaba's Qwen models cache only up to a cache_control marker: have the client set one."
+BILLING_BLOCK = (
+    "Claude Code's billing block opens the prompt and varies, and only Anthropic leaves it out: "
+    "set CLAUDE_CODE_ATTRIBUTION_HEADER=0 in the client."
+)
+HOISTED = "A gateway may have moved the system message at {path} to the top: send it as a user message instead."
+ROUTING_HINTS = {
+    "x_ai": "Name the conversation in x-grok-conv-id, as affinity_header can, or on Responses in prompt_cache_key",
+    "mistral_ai": 'Send a prompt_cache_key, as cache_key="always" does',
+    "deepseek": "Keep a conversation on one account; DeepSeek takes some seconds to build an entry",
+    "openrouter": "Send a session_id, so that OpenRouter keeps a conversation on one host",
+    "gcp.gemini": "Keep a conversation in one project; Gemini promises a read only of an explicit cache",
+}
+_ROUTING = "Send a conversation to one deployment, by its affinity key"
+_OPEN_MODELS = ("llama", "qwen", "glm", "kimi", "minimax", "gemma", "mistral", "deepseek", "gpt-oss", "nova", "phi")
 
 
 def drift_advice(drift: Drift) -> str:
@@ -34,25 +77,83 @@ def drift_advice(drift: Drift) -> str:
     return _DRIFT_ADVICE[drift.cause].format(path=drift.path)
 
 
-def first_seen_advice(recall: Recall, findings: tuple[Finding, ...]) -> str:
-    """Requests of one turn have no conversation to drift from, so these two faults show only here."""
+def for_drift(recall: Recall, drift: Drift, remedy: Remedy, line: int | None) -> str:
+    previous, branch = recall.continuity.previous, recall.continuity.branch
+    if remedy == "split_text":
+        return f"{drift_advice(drift)} {_BY_REMEDY[remedy].format(place=_place(drift.path, line))}"
+    if remedy == "activate":
+        return f"{drift_advice(drift)} {_BY_REMEDY[remedy]}"
+    if drift.cause == "tool_edited" and previous and previous.tools_size == branch.tools_size:
+        return _SAME_LENGTH.format(path=drift.path)
+    return drift_advice(drift)
+
+
+def for_variation(variation: Variation, remedy: Remedy) -> str:
+    place = _place(variation.path, variation.line)
+    if remedy == "change_prompt" and variation.ahead and variation.splittable:
+        return f"The text varies at {place}: end the block before that, or move what varies to the end of the prompt."
+    return (_BY_REMEDY.get(remedy) or _VARIATION_ADVICE[variation.kind]).format(place=place)
+
+
+def _place(path: str, line: int | None) -> str:
+    return f"line {line} of {path}" if line else path
+
+
+def below_minimum(minimum: int) -> str:
+    return f"Nothing to do: this model caches prompts from {minimum} tokens."
+
+
+def first_seen(recall: Recall, findings: Sequence[Finding]) -> str:
+    """These two faults show as a loss only from the next request on."""
     chain, tools = recall.chain, recall.chain.prompt.tools
     if findings and recall.sent_blocks < chain.head:
-        found = findings[0]
-        return f"If the {found.kind} in {found.path} differs between requests, move it into the user message."
+        return nothing_read(findings)
     if tools and chain.tools is not tools.stable and not recall.sent_blocks:
         return "These tools went unsorted: if their order differs between requests, let the middleware sort them."
     return "Nothing to do: no earlier request left a prefix to reuse."
 
 
-def unmarked_advice(recall: Recall, whose: str) -> str:
-    end = recall.sent_blocks - 1
-    if whose == "middleware" and recall.chain.blocks[end].carrier is None:
-        return _NOWHERE_ADVICE.format(path=recall.chain.path(end))
-    return _UNMARKED_ADVICE.get(whose, "")
+def nothing_read(findings: Sequence[Finding]) -> str:
+    for found in findings[:1]:
+        return f"If the {found.kind} in {found.path} differs between requests, move it into the user message."
+    return (
+        "Nothing was read from the cache. If this prompt repeats, keep its opening the same and put what varies last."
+    )
 
 
-def provider_advice(recall: Recall) -> str:
-    if recall.chain.prompt.call.model.vendor is None and recall.chain.rules.style == "automatic":
-        return "If this model is Claude under another name, set model_aliases; if not, check that its host caches."
-    return "Send a conversation to one deployment, by its affinity key; failing that, the provider evicted it."
+def own_turn_unread(age: float) -> str:
+    return f"This conversation's last turn, {age:.0f} s ago, was not read back: see that it is marked and follows soon."
+
+
+def unmarked(recall: Recall, whose: str, remedy: Remedy) -> str:
+    chain, end = recall.chain, recall.sent_blocks - 1
+    if remedy == "client_markers":
+        return _COMPLETE
+    if remedy == "activate":
+        return _BY_REMEDY[remedy]
+    if whose in ("middleware", "observe") and not chain.api.may_mark(chain.prompt.call.model):
+        return _HIDDEN_MODEL
+    if whose == "middleware" and end >= 0 and chain.blocks[end].carrier is None:
+        return _NOWHERE.format(path=chain.path(end))
+    return _UNMARKED_ADVICE.get(whose, _UNMARKED_ADVICE["middleware"])
+
+
+def expired(recall: Recall, idle: float, lifetime: int) -> str:
+    call = recall.chain.prompt.call
+    if call.rules.style == "automatic" and call.model.vendor != "openai":
+        return f"The prefix was idle for {idle:.0f} s, and this host promises no lifetime: send it again sooner."
+    return f"The prefix was idle for {idle:.0f} s and is kept for {lifetime} s: use a longer lifetime if it pays."
+
+
+def suspected(names: list[str]) -> str:
+    listed = ", ".join(names[:_MOST_SUSPECTS])
+    return f"The prefix is as it was, but {listed} changed, which may be part of it: keep that the same."
+
+
+def provider(decision: Decision, known_to_cache: bool) -> str:
+    call = decision.request.prompt.call
+    if known_to_cache:
+        return f"{ROUTING_HINTS.get(call.provider, _ROUTING)}; failing that, the provider evicted it."
+    if call.provider != "openai" or any(name in call.model.name.lower() for name in _OPEN_MODELS):
+        return "This host has reported no read so far: check that it caches this model, and that caching is turned on."
+    return "If this model is Claude under another name, set model_aliases; if not, check that its host caches."

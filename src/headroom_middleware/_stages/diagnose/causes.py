@@ -1,20 +1,23 @@
-"""Compare what the provider read with what it could have read, and say why they differ."""
+"""Compare what the provider read with the prefix that was sent before, and say why they differ."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ..._memory.tables import Tables
 from ..._model.decision import Decision
-from ..._model.diagnosis import Diagnosis
+from ..._model.diagnosis import Diagnosis, Remedy
 from ..._model.recall import Recall
 from ..._model.result import Drift
 from ..._model.usage import Usage
-from .advice import drift_advice, first_seen_advice, provider_advice, unmarked_advice
+from ..drift import IMAGES
+from ..repeats import lifetime_that_pays
+from . import advice, remedies
+from .case import Case
+from .suspects import by_suspects
 
 _TRAILING_TOKENS = 32  # providers add a few after the last block, and never cache them
 _EXACT, _ROUGH = 0.998, 0.85  # how much of a counted prefix, and of an estimated one, a hit has to cover
 
-_UNKNOWN = Diagnosis("unknown")
-_HIT = Diagnosis("hit", tokens_lost=0)
+HIT = Diagnosis("hit", tokens_lost=0)
 
 
 class _Reusable(Struct, gc=False):
@@ -22,29 +25,33 @@ class _Reusable(Struct, gc=False):
     enough: float  # the read that counts as all of them
 
 
-def diagnose(decision: Decision, usage: Usage, tables: Tables) -> Diagnosis:
-    if usage.input is None or usage.read is None:
-        return _UNKNOWN
-    recall, read = decision.recall, usage.read
+def by_prefix(case: Case) -> Diagnosis:
+    decision, usage, read = case.decision, case.usage, case.read
+    recall = decision.recall
     rules, drift = recall.chain.rules, recall.continuity.drift
     if drift and (drift.absorbed or recall.read_unseen_turns(usage)):  # or another worker's request has paid for it
         drift = None
     reusable = _reusable(decision, drift, usage)
     if read and (reusable.tokens < rules.minimum or read >= reusable.enough - rules.rounding - _TRAILING_TOKENS):
-        return _HIT
+        return HIT
+    block_size, minimum = case.block_size(), case.minimum()
+    if read and read >= reusable.enough - block_size - _TRAILING_TOKENS:
+        return HIT
 
-    outcome = "partial" if read else "miss"
-    lost = reusable.tokens - read if reusable.tokens >= rules.minimum else 0
-    if usage.input < rules.minimum and not usage.write:
-        advice = f"Nothing to do: this model caches prompts from {rules.minimum} tokens."
-        return Diagnosis(outcome, "below_minimum", 0, advice)
-    if drift:
-        return Diagnosis(outcome, "drift", lost, drift_advice(drift))
+    if not rules.caches:
+        return Diagnosis(case.outcome, "below_minimum", 0, advice.NO_CACHE)
+    if case.input < minimum and not usage.write:
+        return Diagnosis(case.outcome, "below_minimum", 0, advice.below_minimum(minimum))
+    lost = reusable.tokens - read if reusable.tokens >= minimum else 0
+    if drift and lost > rules.rounding and not _was_never_marked(case, lost):
+        return _drifted(case, drift, lost)
     if lost and decision.pending_blocks > recall.live_blocks:
-        advice = "Wait for the first response to begin before sending others with the same prefix."
-        return Diagnosis(outcome, "concurrent", lost, advice)
+        remedy: Remedy = "none" if decision.request.hold_seconds else "hold_cold"
+        return Diagnosis(
+            case.outcome, "concurrent", lost, advice.CONCURRENT[remedy], path=case.first_unread(), remedy=remedy
+        )
     if lost <= rules.rounding:
-        return Diagnosis(outcome, "first_seen", 0, first_seen_advice(recall, decision.findings))
+        return Diagnosis(case.outcome, "first_seen", 0, advice.first_seen(recall, decision.findings))
 
     # An entry that holds nearly all of what was lost is the one that should have been read.
     most = read + 0.9 * lost
@@ -52,11 +59,10 @@ def diagnose(decision: Decision, usage: Usage, tables: Tables) -> Diagnosis:
     entry = max(entries, default=None)
     marked_after_us = not decision.plan.lifetimes and usage.write
     if entry is None or not (marked_after_us or recall.reaches(entry, decision.plan.lifetimes)):
-        whose = _left_unmarked_by(decision, entry)
-        return Diagnosis(outcome, "not_marked", lost, unmarked_advice(recall, whose), unmarked_by=whose)
+        return _not_marked(case, entry, lost)
     if entry >= recall.live_blocks:
-        return _expired(recall, entry, outcome, lost)
-    return Diagnosis(outcome, "provider", lost, provider_advice(recall))
+        return _expired(case, entry, lost)
+    return replace(by_suspects(case, lost), entry_missed=True)
 
 
 def _reusable(decision: Decision, drift: Drift | None, usage: Usage) -> _Reusable:
@@ -83,19 +89,94 @@ def _enough_by_estimate(recall: Recall, blocks: int, tokens: int, usage: Usage) 
     return min(tokens * _ROUGH, (recall.tokens_before(shorter, usage) + tokens) / 2)
 
 
-def _left_unmarked_by(decision: Decision, entry: int | None) -> str:
+def _was_never_marked(case: Case, lost: int) -> bool:
+    """Whether nearly all of the loss stands before the drift, and would have gone unread without it too."""
+    return _unmarked_before_drift(case) >= 0.9 * lost
+
+
+def _unmarked_before_drift(case: Case) -> int:
+    recall = case.decision.recall
+    if (
+        recall.chain.rules.style == "automatic"
+        or case.decision.plan.lifetimes
+        or case.usage.write
+        or recall.live_blocks
+    ):
+        return 0
+    return recall.tokens_before(recall.sent_blocks, case.usage) - case.read
+
+
+def _drifted(case: Case, drift: Drift, lost: int) -> Diagnosis:
+    decision, repeats = case.decision, case.repeats
+    recall, variation = decision.recall, repeats.variation
+    if variation and not variation.path.startswith(drift.path):
+        variation = None
+    remedy: Remedy = "change_prompt"
+    if drift.path == IMAGES or drift.age > lifetime_that_pays(decision):
+        remedy = "none"
+    elif remedies.may_activate(decision) and (_is_sortable(decision, drift) or 2 * _unmarked_before_drift(case) > lost):
+        remedy = "activate"
+    elif variation:
+        remedy = remedies.for_variation(case, variation, lost)
+
+    last_turns = recall.chain.turn_ends(2)
+    last_turn = range(
+        last_turns[0] + 1 if len(last_turns) > 1 else recall.chain.head, last_turns[-1] + 1 if last_turns else 0
+    )
+    first_returns = (
+        recall.chain.size_before(last_turn.stop) - recall.chain.size_before(last_turn.start) if last_turn else 0
+    )
+    recoverable = case.recoverable(lost, case.tokens(first_returns), drift.age, recall.sent_blocks)
+    if drift.cause == "history_trimmed" and repeats.variation:  # what was dropped could not have been read
+        recoverable *= min(1.0, max(0, case.tokens(repeats.size) - case.read) / lost)
+    line = drift.line or (variation.line if variation else None)
+    words = advice.for_drift(recall, drift, remedy, line)
+    return Diagnosis(
+        case.outcome, "drift", lost, words, path=drift.path, line=line, remedy=remedy, recoverable=recoverable
+    )
+
+
+def _is_sortable(decision: Decision, drift: Drift) -> bool:
+    tools, settings = decision.request.prompt.tools, decision.policy.settings
+    sorts = {"tools_reordered": settings.sort_tools, "schema_reordered": settings.sort_schemas != "off"}
+    return sorts.get(drift.cause, False) and tools is not None and not tools.left_alone
+
+
+def _not_marked(case: Case, entry: int | None, lost: int) -> Diagnosis:
+    decision = case.decision
     recall, plan = decision.recall, decision.plan
+    last = recall.links.get(recall.sent_blocks - 1)
     if entry is None:
-        return recall.links[recall.sent_blocks - 1].unmarked_by or plan.chooser
-    if recall.chain.rules.style == "markers" and any(at > entry for at in plan.lifetimes):
-        return "lookback"
-    return plan.chooser
+        whose = (last and last.unmarked_by) or plan.chooser
+    elif recall.chain.rules.style == "markers" and any(at > entry for at in plan.lifetimes):
+        whose = "lookback"
+    else:
+        whose = plan.chooser
+    returned = max((at + 1 for at, link in recall.links.items() if link.uses > 1), default=0)
+    first_returns = case.tokens(recall.chain.size_before(recall.sent_blocks) - recall.chain.size_before(returned))
+    return not_marked(case, whose, lost, first_returns, recall.now - last.sent_at if last else 0.0)
 
 
-def _expired(recall: Recall, entry: int, outcome: str, lost: int) -> Diagnosis:
+def not_marked(case: Case, whose: str, lost: int, first_returns: int, age: float) -> Diagnosis:
+    recall = case.decision.recall
+    remedy = remedies.for_unmarked(case.decision, whose, age)
+    return Diagnosis(
+        case.outcome,
+        "not_marked",
+        lost,
+        advice.unmarked(recall, whose, remedy),
+        unmarked_by=whose,
+        path=case.first_unread(),
+        remedy=remedy,
+        recoverable=case.recoverable(lost, first_returns, age, recall.sent_blocks - 1),
+    )
+
+
+def _expired(case: Case, entry: int, lost: int) -> Diagnosis:
+    recall = case.decision.recall
     now = recall.now
     lapsed = [link for at, link in recall.links.items() if at <= entry and link.lifetime and not link.is_live(now)]
     latest = min(lapsed, key=lambda link: (now - link.cached_at, link.lifetime))
-    idle, lifetime = now - latest.cached_at, latest.lifetime
-    advice = f"The prefix was idle for {idle:.0f} s and is kept for {lifetime} s: use a longer lifetime if it pays."
-    return Diagnosis(outcome, "expired", lost, advice, idle=idle)
+    idle = now - latest.cached_at
+    words = advice.expired(recall, idle, latest.lifetime)
+    return Diagnosis(case.outcome, "expired", lost, words, idle=idle, path=case.first_unread(), remedy="none")

@@ -1,0 +1,131 @@
+"""Find the application of a request: the earlier requests with nearly its tools and system prompt."""
+
+from collections import Counter
+from collections.abc import Sequence
+from hashlib import sha256
+
+from msgspec import Struct
+
+from .._memory.tables import Tables
+from .._model.chain import Chain
+from .._model.lines import SystemLines, size_of, unpack
+from .._model.records import TEMPLATE, ToolDigest
+from .._model.repeats import Kinship
+from .._model.request import Request
+from .._model.sketches import Template
+from .circumstances import circumstances, packed
+
+MAX_TOOLS = 512
+SHARED_KEYS = 4  # the rest stay in this process
+_NAME_DIGITS = 12
+
+# Shares of a system prompt, both ways.
+_SAME, _SIMILAR, _RELATED = 0.9, 0.5, 0.2
+# A template may be mostly retrieved text. It shows by many requests in a row that share the same lesser part.
+_STRAYS = 4
+_LEAST_RELATED_BYTES = 2048
+_FEW_TOOLS = 2
+
+
+class _Relative(Struct, gc=False):
+    template: Template
+    share: float
+
+
+def template_keys(request: Request, lines: SystemLines) -> list[bytes]:
+    """What a shared store may know of its application."""
+    names = [tool.name for tool in _tools(request)]
+    return [TEMPLATE + key for key in _keys(request, lines, names)[:SHARED_KEYS]]
+
+
+def identify_application(request: Request, chain: Chain, lines: SystemLines, tables: Tables) -> Kinship:
+    prompt, tools = request.prompt, _tools(request)
+    names = [tool.name for tool in tools]
+    own = Template(
+        sent_at=request.now,
+        application="",
+        since=request.now,
+        model=prompt.call.model.digest,
+        system=prompt.system.digest,
+        pieces=lines.pieces,
+        gist=None if lines.gist is lines.pieces else lines.gist,
+        gist_size=lines.gist_size,
+        tool_names=b"".join(names),
+        tool_contents=b"".join([tool.content for tool in tools]),
+        tools_forwarded=chain.tools.digest if tools and chain.tools else b"",
+        tools_sorted=prompt.tools.stable.digest if tools and prompt.tools else b"",
+        parameters=packed(prompt.call.parameters),
+        circumstances=packed(circumstances(request)),
+    )
+    keys = _keys(request, lines, names)
+    found = {(each.sent_at, each.system, each.tools_sorted): each for each in map(tables.templates.get, keys) if each}
+    relatives = [_Relative(each, _share(own, each)) for each in found.values()]
+    relatives = [each for each in relatives if each.share >= _RELATED]
+    if relatives:
+        _join(own, relatives)
+    if not own.application:
+        own.application = sha256(own.tools_sorted + own.system).hexdigest()[:_NAME_DIGITS]
+    earlier = [each.template for each in relatives if each.share >= _SIMILAR or own.adopted]
+    earlier.sort(key=lambda template: -template.sent_at)
+    return Kinship(own, keys, lines, earlier)
+
+
+def _join(own: Template, relatives: list[_Relative]) -> None:
+    """Take the oldest name on offer, so that workers who began with different ones come to agree."""
+    if any(each.share >= _SAME for each in relatives):
+        # What comes back whole is no retrieved text, so a name that it was only lent does not hold.
+        givers = [each.template for each in relatives if each.share >= _SIMILAR and not each.template.adopted]
+    else:
+        own.strays = min(1 + max(each.template.strays for each in relatives), _STRAYS)
+        givers = [each.template for each in relatives if each.share >= _SIMILAR]
+        if not givers and own.strays == _STRAYS:
+            givers, own.adopted = [each.template for each in relatives], True
+    if givers:
+        oldest = min(givers, key=lambda template: (template.since, template.application))
+        own.application, own.since = oldest.application, oldest.since
+
+
+def _share(own: Template, other: Template) -> float:
+    """How much of the larger system prompt the two have in common. Nothing, unless their tools are much the same."""
+    if own.tools_sorted != other.tools_sorted and not _similar_tools(own, other):
+        return 0.0
+    ours, theirs = (each.pieces if each.gist is None else each.gist for each in (own, other))
+    if own.system == other.system or (own.gist is not None and ours == theirs):
+        return 1.0
+    common = size_of(_common(unpack(ours), unpack(theirs)))
+    share = common / max(own.gist_size, other.gist_size, 1)
+    return share if share >= _SIMILAR or common >= _LEAST_RELATED_BYTES else 0.0
+
+
+def _similar_tools(own: Template, other: Template) -> bool:
+    """A tool's name counts for half of it, so that a lone tool may change its description."""
+    count = max(len(unpack(own.tool_names)), len(unpack(other.tool_names)))
+    names = len(_common(unpack(own.tool_names), unpack(other.tool_names)))
+    contents = len(_common(unpack(own.tool_contents), unpack(other.tool_contents)))
+    return names + contents >= count and (contents > 0 or count <= _FEW_TOOLS)
+
+
+def _common(ours: Sequence[int], theirs: Sequence[int]) -> list[int]:
+    distinct = set(ours)
+    if len(distinct) == len(ours):
+        return list(distinct.intersection(theirs))
+    return list((Counter(ours) & Counter(theirs)).elements())
+
+
+def _tools(request: Request) -> list[ToolDigest]:
+    return request.prompt.tools.digests[:MAX_TOOLS] if request.prompt.tools else []
+
+
+def _keys(request: Request, lines: SystemLines, tool_names: list[bytes]) -> list[bytes]:
+    """A similar request has one of these too, whichever part of it differs."""
+    account, model = request.caller.account.encode(errors="replace") + b"\0", request.prompt.call.model.digest
+    first, second, third = [piece.to_bytes(4) for piece in (*lines.samples, 0, 0, 0)[:3]]
+    tool = min(tool_names, default=b"")
+    sources = (
+        b"0" + b"".join(sorted(tool_names)) + request.prompt.system.digest,
+        b"1" + first + tool + model,
+        b"2" + second + tool,
+        b"3" + (third if len(lines.samples) > 2 else first),
+        b"4" + request.caller.id + tool + model,
+    )
+    return [sha256(account + source).digest()[:12] for source in sources]

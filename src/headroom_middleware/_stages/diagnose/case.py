@@ -1,0 +1,72 @@
+"""All that a diagnosis goes by, and the arithmetic that its parts share."""
+
+from bisect import bisect_left
+
+from msgspec import Struct
+
+from ..._memory.hosts import Host
+from ..._model.decision import Decision
+from ..._model.models import WRITE_PRICES
+from ..._model.prompt import LONG_TTL, SHORT_TTL
+from ..._model.recall import BYTES_PER_TOKEN
+from ..._model.repeats import Repeats
+from ..._model.usage import Usage
+
+
+class Case(Struct, gc=False):
+    decision: Decision
+    repeats: Repeats
+    usage: Usage
+    host: Host
+    input: int
+    read: int
+
+    @property
+    def outcome(self) -> str:
+        """If it was no hit."""
+        return "partial" if self.read else "miss"
+
+    def tokens(self, size: float) -> int:
+        """For this many bytes of the prompt."""
+        chain = self.decision.recall.chain
+        if self.usage.several_passes:  # the count is of more than we sent
+            return int(size / BYTES_PER_TOKEN)
+        return int(self.input * size / (chain.size_before(len(chain.blocks)) or 1))
+
+    def block_size(self) -> int:
+        """The provider reads whole blocks of this many tokens. Only OpenAI and Anthropic say how many."""
+        call = self.decision.request.prompt.call
+        if call.rules.style != "automatic" or call.model.vendor == "openai":
+            return call.rules.rounding
+        return max(call.rules.rounding, self.host.block_size())
+
+    def minimum(self) -> int:
+        """The shortest prefix that it caches."""
+        rules = self.decision.recall.chain.rules
+        return max(rules.minimum, self.block_size() if self.host.is_sure_of_block_size() else rules.rounding)
+
+    def first_unread(self) -> str:
+        """The path of the first block that lies mostly past the read."""
+        recall = self.decision.recall
+        chain = recall.chain
+        if not chain.blocks:
+            return chain.api.history_field
+        counted = [at for at, link in recall.links.items() if link.exact and 0 < link.tokens <= self.read]
+        start = max(counted, default=-1) + 1
+        beyond = self.read - recall.tokens_before(start, self.usage)
+
+        def middle(at: int) -> int:
+            return self.tokens((chain.size_before(at) + chain.size_through(at)) / 2 - chain.size_before(start))
+
+        position = bisect_left(range(len(chain.blocks)), beyond, lo=start, key=middle) if beyond > 0 else start
+        return chain.path(min(position, len(chain.blocks) - 1))
+
+    def recoverable(self, lost: int, first_returns: int, age: float, position: int) -> float:
+        """Text from `position` on that goes unmarked saves the premium of a write. Its first return repays that."""
+        rules, marked = self.decision.recall.chain.rules, self.decision.plan.lifetimes
+        is_written = any(at >= position for at in marked) or 2 * (self.usage.write or 0) > lost
+        if rules.style == "automatic" or is_written or not lost:
+            return 1.0
+        lifetime = LONG_TTL if rules.style == "markers" and age > SHORT_TTL else SHORT_TTL
+        premium = (WRITE_PRICES[lifetime] - 1) * min(first_returns, lost)
+        return max(0.0, 1 - premium / ((1 - rules.read_price) * lost))

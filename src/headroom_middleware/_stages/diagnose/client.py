@@ -1,0 +1,30 @@
+"""The advice that a gateway may pass to its client. It never tells when or whether another caller sent a prefix."""
+
+from ..._memory.tables import Tables
+from ..._model.diagnosis import Diagnosis
+from ..._wire import volatile
+from . import advice
+from .case import Case
+
+_ROUGH = 0.85
+
+
+def client_advice(case: Case, diagnosis: Diagnosis, tables: Tables) -> str | None:
+    request, recall = case.decision.request, case.decision.recall
+    caller, drift = request.caller, recall.continuity.drift
+    if diagnosis.cause == "below_minimum":
+        return diagnosis.advice
+    if caller.account.startswith(caller.id.hex()):  # the upstream cache is its own
+        return diagnosis.advice
+    if diagnosis.cause != "first_seen" and tables.knows_only(caller) and diagnosis.cause != "concurrent":
+        return diagnosis.advice
+
+    # From here on it depends on nothing but the request, its usage and the caller's own conversation.
+    previous, rules = recall.continuity.previous, recall.chain.rules
+    if previous and max(case.read, rules.minimum - 1) < _ROUGH * previous.tokens:
+        if drift and not drift.absorbed:
+            return advice.drift_advice(drift)
+        return advice.own_turn_unread(recall.now - previous.sent_at)
+    if case.read:  # whether that was a hit depends on what others have sent
+        return None
+    return advice.nothing_read(volatile.current(request.prompt.system.findings, request.now))

@@ -1,0 +1,44 @@
+"""What would win a loss back. A setting that is on already, or could not act on this request, is no remedy."""
+
+from ..._model.decision import Decision
+from ..._model.diagnosis import Remedy
+from ..._model.prompt import LONG_TTL
+from ..._model.repeats import Variation
+from ..placement.sites import MAX_MARKERS
+from ..split.rules import may_split
+from .case import Case
+
+
+def may_activate(decision: Decision) -> bool:
+    """Whether it was only the operator's choice that kept us from editing."""
+    return decision.request.hands_off in ("observe", "holdout") and decision.request.auth.mode == "payg"
+
+
+def for_variation(case: Case, variation: Variation, lost: int) -> Remedy:
+    decision = case.decision
+    if variation.sortable and may_activate(decision):
+        return "activate"
+    request, chain = decision.request, decision.recall.chain
+    ahead = case.tokens(variation.splittable)
+    long_enough = ahead + case.tokens(chain.size_before(min(variation.position, len(chain.blocks)))) >= case.minimum()
+    editable = not request.hands_off or may_activate(decision)
+    if 2 * ahead < lost or not long_enough or not editable or not may_split(request):
+        return "change_prompt"
+    if decision.plan.chooser == "client":  # a cut does nothing without a marker, and those are the client's
+        return "change_prompt"
+    return "none" if request.splits_text and not request.hands_off else "split_text"
+
+
+def for_unmarked(decision: Decision, whose: str, age: float) -> Remedy:
+    request, chain = decision.request, decision.recall.chain
+    longest = LONG_TTL if decision.policy.settings.max_ttl == "1h" and chain.rules.long_lifetime else 0
+    if whose == "gateway" or age > max(longest, chain.rules.lifetime):
+        return "none"
+    if decision.plan.chooser == "client":
+        may_add = len(chain.client_markers()) < MAX_MARKERS and (not request.hands_off or may_activate(decision))
+        if not may_add:
+            return "change_prompt"
+        return "activate" if request.completes_markers and request.hands_off else "client_markers"
+    if may_activate(decision) and request.api.may_mark(request.prompt.call.model):
+        return "activate"
+    return "none"

@@ -1,0 +1,80 @@
+"""Keep an accepted request for those that will resemble it: as a turn, as a template and as a sketch."""
+
+from .._memory.tables import Tables
+from .._model.prompt import SHORT_TTL
+from .._model.recall import Recall
+from .._model.records import ENDING, SKETCH, TEMPLATE, Writes
+from .._model.repeats import Kinship, Repeats
+from .._model.request import Request
+from .._model.sketches import Ending, Template
+from .._model.usage import Usage
+from .application import SHARED_KEYS
+from .drift import keep_conversation
+from .repeats import ending_key
+
+_FRESH = SHORT_TTL / 10  # a template that has not changed is written no more often
+
+
+def remember(request: Request, recall: Recall, repeats: Repeats, tables: Tables, writes: Writes) -> bool:
+    """Return whether its conversation counts as busy."""
+    tables.admit(request.caller)
+    if recall.kinship and repeats.template:
+        _keep_template(request, recall, recall.kinship, repeats.template, tables, writes)
+    if sketch := repeats.sketch:
+        busy = bool(repeats.variation) and tables.may_keep_sketch(request.caller.id, request.now)
+        for key in repeats.sketch_keys:
+            tables.sketches.put(key, sketch, busy)
+            writes.records[SKETCH + key] = sketch
+        variation = repeats.variation
+        if variation and variation.kind == "text" and _is_in_old_turns(recall, variation.position):
+            tables.note_rewrite(recall.application, request.now)
+    if not request.thread:
+        _keep_ending(request, recall, repeats, tables, writes)
+    return keep_conversation(request, recall, tables, writes)
+
+
+def revise(recall: Recall, usage: Usage) -> None:
+    """Add the provider's count to what `remember` kept."""
+    recall.continuity.branch.tokens = 0 if usage.several_passes else usage.input or 0
+
+
+def _keep_template(
+    request: Request, recall: Recall, kinship: Kinship, template: Template, tables: Tables, writes: Writes
+) -> None:
+    # The first key is of this very head, and one more variant of a known template is unlikely to come again.
+    is_variant = bool(kinship.earlier) and recall.sent_blocks < recall.chain.head
+    for index, key in list(enumerate(kinship.keys))[is_variant:]:
+        old = tables.templates.get(key)
+        if old and template.sent_at - old.sent_at < _FRESH and _says_the_same(old, template):
+            continue
+        # Only a key that has served its application again is rescued from a flood.
+        served = old is not None and old.application == template.application
+        busy = served and (tables.templates.demote(key) or tables.may_keep_template(request.caller.id, request.now))
+        tables.templates.put(key, template, busy)
+        if index < SHARED_KEYS:
+            writes.records[TEMPLATE + key] = template
+
+
+def _says_the_same(old: Template, new: Template) -> bool:
+    fields = ("application", "system", "tools_forwarded", "model", "parameters", "circumstances", "repeated")
+    return all(getattr(old, name) == getattr(new, name) for name in fields)
+
+
+def _keep_ending(request: Request, recall: Recall, repeats: Repeats, tables: Tables, writes: Writes) -> None:
+    """Under a session id, the conversation's own record does this job."""
+    branch, chain = recall.continuity.branch, recall.chain
+    if not branch.messages:
+        return
+    if sketch := repeats.sketch:
+        repeated, pieces = sketch.repeated, sketch.pieces
+    else:
+        repeated, pieces = chain.blocks[recall.sent_blocks - 1].size, {}
+    ending = Ending(request.now, recall.application, branch.model, branch.message_digests, repeated, pieces)
+    key = ending_key(request, branch.messages)
+    tables.endings.put(key, ending, False)
+    writes.records[ENDING + key] = ending
+
+
+def _is_in_old_turns(recall: Recall, position: int) -> bool:
+    ends = recall.chain.turn_ends(1)
+    return bool(ends) and recall.chain.head < position <= ends[0] and not recall.continuity.drift

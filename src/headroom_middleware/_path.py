@@ -124,7 +124,7 @@ def _decide(request: Request, policy: Policy, memory: Memory) -> Decision:
     lines = read_lines(request, memory.tables)
     with memory.lock:
         recall = look_up(request, chain, lines, memory.tables)
-        outlook = foresee(request, recall, policy, memory.ledger)
+        outlook = foresee(request, recall, policy, memory.ledger, memory.in_flight)
         findings = memory.steadiness.unsteady(volatile.current(candidates, request.now)) if candidates else ()
         pending_blocks = memory.in_flight.pending_blocks(recall.sought)
     plan = asking_for_usage(decide(request, recall, outlook, policy), request, policy)

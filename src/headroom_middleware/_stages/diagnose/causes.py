@@ -50,7 +50,7 @@ def by_prefix(case: Case) -> Diagnosis:
         return Diagnosis(
             case.outcome, "concurrent", lost, advice.CONCURRENT[remedy], path=case.first_unread(), remedy=remedy
         )
-    if lost <= rules.rounding:
+    if lost <= rules.rounding or _only_failed_before(case):
         return Diagnosis(case.outcome, "first_seen", 0, advice.first_seen(recall, decision.findings))
 
     # An entry that holds nearly all of what was lost is the one that should have been read.
@@ -87,6 +87,13 @@ def _enough_by_estimate(recall: Recall, blocks: int, tokens: int, usage: Usage) 
         return tokens * _ROUGH
     shorter = max((at + 1 for at, link in recall.links.items() if at + 1 < blocks and link.lifetime), default=0)
     return min(tokens * _ROUGH, (recall.tokens_before(shorter, usage) + tokens) / 2)
+
+
+def _only_failed_before(case: Case) -> bool:
+    """Whether all that went unread was sent only by a request whose answer ended in an error."""
+    recall = case.decision.recall
+    unread = [link for at, link in recall.links.items() if recall.tokens_through(at, case.usage) > case.read * 1.02]
+    return bool(unread) and all(link.unmarked_by == "error" for link in unread)
 
 
 def _was_never_marked(case: Case, lost: int) -> bool:
@@ -147,7 +154,7 @@ def _not_marked(case: Case, entry: int | None, lost: int) -> Diagnosis:
     recall, plan = decision.recall, decision.plan
     last = recall.links.get(recall.sent_blocks - 1)
     if entry is None:
-        whose = (last and last.unmarked_by) or plan.chooser
+        whose = (last and last.unmarked_by != "error" and last.unmarked_by) or plan.chooser
     elif recall.chain.rules.style == "markers" and any(at > entry for at in plan.lifetimes):
         whose = "lookback"
     else:

@@ -26,8 +26,10 @@ def with_repeats(case: Case, diagnosis: Diagnosis) -> Diagnosis:
     unstable = min(unread, _tokens_in_the_way(case, variation, repeats.size - common)) if variation else 0
     least = max(case.minimum(), _LEAST_LOSS)
 
+    uncovered = _uncovered(case, common)
+    if diagnosis.cause == "not_marked" and uncovered > blamed:
+        diagnosis, blamed = replace(diagnosis, tokens_lost=uncovered), uncovered
     if not blamed:
-        uncovered = _uncovered(case, common)
         if uncovered >= max(least, unstable):
             return not_marked(
                 case, case.decision.plan.chooser, uncovered, case.tokens(repeats.first_returns), repeats.age

@@ -17,6 +17,8 @@ def group(name: str) -> tuple[str, ...]:
 
 
 def install_for_tests(session: nox.Session, *more: str) -> None:
+    # Many tests start a process, and each would otherwise compile what it imports.
+    session.env.update(UV_COMPILE_BYTECODE="1", PYTHONDONTWRITEBYTECODE="")
     session.install("-e", EVERYTHING, *group("tests"), *more)
 
 

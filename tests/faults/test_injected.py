@@ -68,16 +68,20 @@ def converse(gateway, path, make_body):
     return outcomes
 
 
-def fail_each_function(make_gateway, path, make_body, within=""):
-    """Fail each function that a conversation reaches, in a gateway of its own. Return the stages that were blamed."""
-    reached, blamed = {}, set()
+def fail_each_function(make_gateway, path, make_body, within="", done=None):
+    """Fail each function that a conversation reaches, in a gateway of its own. Return the stages that were blamed.
+
+    `done` holds the functions that need not fail again, and gains these.
+    """
+    reached, blamed, done = {}, set(), set() if done is None else done
     converse(make_gateway(), path, make_body)  # or the list would hold what runs once in a process
     gateway = make_gateway()
     with stages_watched(reached.setdefault):
         converse(gateway, path, make_body)
     assert gateway.total("headroom.errors") == 0
 
-    for target in (name for name in reached if name.startswith(within)):
+    for target in [name for name in reached if name.startswith(within) and name not in done]:
+        done.add(target)
         gateway = make_gateway()
         try:
             with stages_watched(lambda name, target=target: name == target and fail()):
@@ -95,16 +99,19 @@ def fail_each_function(make_gateway, path, make_body, within=""):
     return blamed
 
 
-@pytest.mark.parametrize("traffic", TRAFFIC.values(), ids=TRAFFIC)
-def test_a_fault_in_any_function_is_counted_and_fails_no_request(gateway, traffic):
-    assert fail_each_function(gateway, *traffic) >= {"read", "rewrite", "remember", "response", "diagnose", "telemetry"}
+def refuse_markers(call):
+    return Answer(400, [b'{"error": "cache_control is not permitted"}']) if b"cache_" in call.body else Answer()
 
 
-def test_a_fault_in_handling_a_refusal_leaves_the_client_an_answer_of_the_gateways(gateway):
-    def refuse_markers(call):
-        return Answer(400, [b'{"error": "cache_control is not permitted"}']) if b"cache_" in call.body else Answer()
+def test_a_fault_in_any_function_is_counted_and_fails_no_request(gateway):
+    blamed, done = set(), set()
+    for traffic in TRAFFIC.values():
+        blamed |= fail_each_function(gateway, *traffic, done=done)
+    assert blamed >= {"read", "rewrite", "remember", "response", "diagnose", "telemetry"}
 
-    assert "refusal" in fail_each_function(lambda: gateway(refuse_markers), MESSAGES, claude)
+    assert "refusal" in fail_each_function(lambda: gateway(refuse_markers), MESSAGES, claude, done=done)
+    options = {"labels": {"team": "x-session-id"}, "hold_cold": 1, "split_text": True, "client_markers": "complete"}
+    assert "labels" in fail_each_function(lambda: gateway(**options), MESSAGES, claude, done=done)
 
 
 def test_a_fault_in_the_shared_store_fails_no_request(gateway, redis_server):

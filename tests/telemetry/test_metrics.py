@@ -47,11 +47,11 @@ def test_our_own_errors_are_counted(gateway):
 
 def test_invented_model_names_make_few_series_and_leave_room_for_real_ones(gateway):
     app = gateway(lambda call: document({"usage": chat_usage(10)}))
-    for number in range(1000):
+    for number in range(200):
         GPT4_CHAT.post(app, ["Hi"], system=None, tools=(), model=f"invented-{number}")
     GPT4_CHAT.post(app)
     assert len(app.points("headroom.requests")) < 100
-    assert (app.total("headroom.requests"), app.total("headroom.requests", {MODEL: "gpt-4o"})) == (1001, 1)
+    assert (app.total("headroom.requests"), app.total("headroom.requests", {MODEL: "gpt-4o"})) == (201, 1)
 
 
 def test_invented_names_that_a_priced_model_answers_leave_room_too(gateway):

@@ -55,8 +55,8 @@ class Exchange:
         self._share = Share()
         self._unfinished = {"once": True}  # popping is atomic, so `finish` acts once from whichever thread
 
-        if "key=" in query and route.api.name == "gemini_generate":
-            self._headers = self._attempt("read", with_query_key, headers, query) or headers
+        if query and route.api.key_parameter:
+            self._headers = self._attempt("read", with_query_key, headers, query, route.api.key_parameter) or headers
         if labels := engine.settings.labels:
             self.result.labels = self._attempt("labels", read_labels, labels, headers) or {}
         length = headers.get("content-length", "")
@@ -85,12 +85,8 @@ class Exchange:
         """For when the room of an unfinished upload is needed by a later one."""
         self._share.on_eviction = stop_waiting
 
-    def is_heavy(self, body: bytes) -> bool:
-        """Whether `start` and `resume` may take too long for an event loop."""
-        return self._attempt("read", self._engine.reader.is_heavy, body) is not False
-
-    def start(self, body: bytes) -> Step:
-        self._path = follow(self._engine, self._route, self._headers, body, self._report)
+    def start(self, body: bytes, *, on_loop: bool) -> Step:
+        self._path = follow(self._engine, self._route, self._headers, body, self._report, on_loop)
         return self.resume(None)
 
     def resume(self, outcome: object) -> Step:

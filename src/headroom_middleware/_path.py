@@ -20,9 +20,10 @@ from ._model.repeats import Repeats
 from ._model.report import Report
 from ._model.request import Policy, Request
 from ._model.settings import Settings
-from ._model.steps import Fetch, Forward, Step, Wait
+from ._model.steps import Fetch, Forward, Offload, Step, Wait
 from ._model.usage import Usage
 from ._stages.admit import admit, lay_out
+from ._stages.caller import identify
 from ._stages.diagnose import diagnose
 from ._stages.gate import classify
 from ._stages.hold import flight_to_await
@@ -37,18 +38,25 @@ from ._stages.repeats import find_repeats
 from ._stages.requests_to_host import INCLUDE_USAGE, asking_for_usage, headers_to_set
 from ._stages.result import show_decision
 from ._wire import volatile
+from ._wire.work import HeavyError
 from ._wire.writer import write_body
 
 # It yields None to let the answer pass, and is then resumed when the response has ended.
 Path = Generator[Step | None, Any, None]
 
 
-def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: Report) -> Path:
+def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: Report, on_loop: bool) -> Path:
     settings, memory, writes = engine.settings, engine.memory, Writes()
 
     auth = classify(headers, settings)
     report.auth_mode = auth.mode
-    request = admit(body, headers, auth, route, engine.reader, settings)
+    caller = identify(headers, settings, route.path)
+    try:
+        api, prompt = engine.reader.read(body, route, caller, light=on_loop)
+    except HeavyError:
+        yield Offload()
+        api, prompt = engine.reader.read(body, route, caller)
+    request = admit(api, prompt, headers, caller, auth, route, settings)
     del body  # the prompt has it, and lets it go once the response starts
 
     if engine.store:

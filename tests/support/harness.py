@@ -163,7 +163,8 @@ class Gateway:
         scope = {
             "type": "http",
             "method": "POST",
-            "path": path,
+            "path": path.partition("?")[0],
+            "query_string": path.partition("?")[2].encode(),
             "root_path": "",
             "headers": pairs,
             "test.outcome": outcome,
@@ -221,8 +222,8 @@ def wsgi_environ(path, body, headers):
     environ = {
         "REQUEST_METHOD": "POST",
         "SCRIPT_NAME": "",
-        "PATH_INFO": path,
-        "QUERY_STRING": "",
+        "PATH_INFO": path.partition("?")[0],
+        "QUERY_STRING": path.partition("?")[2],
         "SERVER_NAME": "127.0.0.1",
         "SERVER_PORT": "80",
         "SERVER_PROTOCOL": "HTTP/1.1",

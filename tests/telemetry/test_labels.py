@@ -99,3 +99,11 @@ def test_an_error_event_marks_the_span(gateway):
     event = sse({"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}})
     outcome = CLAUDE.post(gateway(lambda call: Answer(200, [event], SSE)), stream=True)
     assert (outcome.attributes["error.type"], outcome.span.status.is_ok) == ("overloaded_error", False)
+
+
+def test_a_key_in_geminis_query_string_is_the_caller(gateway):
+    body = {"contents": [{"role": "user", "parts": [{"text": "Hello"}]}]}
+    path = "/v1beta/models/gemini-2.5-pro:generateContent?alt=json&key=AIza%2Dsecret"
+    attributes = gateway().post(path, body, {"x-api-key": None}).attributes
+    assert attributes["headroom.caller"] == sha256(b"AIza-secret").hexdigest()[:8]
+    assert "secret" not in str(attributes)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.conversations import (
+from tests.support.conversations import prose, (
     CLAUDE,
     FORMATS,
     SESSION,
@@ -84,7 +84,7 @@ def test_a_rejected_caller_teaches_nothing(gateway, caplog, status):
     CLAUDE.post(app, 1, headers=SESSION)
     app.answer = lambda call: Answer(status)
     for number in range(30):
-        CLAUDE.post(app, 2, system=f"{UUID}0 {SYSTEM}", tools=TOOLS[1:], headers=SESSION, after=1)
+        CLAUDE.post(app, 2, system=f"{UUID}0 {prose('other rules', 2500)}", tools=TOOLS[1:], headers=SESSION, after=1)
         CLAUDE.post(app, dialogue(1, f"case {number}"), model=f"invented-{number}", after=1)
     assert caplog.records == []
     assert "invented" not in repr(metrics(app))
@@ -93,7 +93,7 @@ def test_a_rejected_caller_teaches_nothing(gateway, caplog, status):
     app.answer = app.emulate
     continued = CLAUDE.post(app, 2, headers=SESSION)
     assert (verdict(continued), continued.span.events) == ("hit", ())
-    theirs = CLAUDE.post(app, dialogue(1, "law"), system=f"{UUID}0 {SYSTEM}", tools=TOOLS[1:])
+    theirs = CLAUDE.post(app, dialogue(1, "law"), system=f"{UUID}0 {prose('other rules', 2500)}", tools=TOOLS[1:])
     assert (verdict(theirs), len(theirs.events("volatile_content"))) == ("first_seen", 1)
 
 

@@ -6,6 +6,10 @@ from enum import Enum, auto
 from msgspec import Struct
 
 
+class Offload(Struct, frozen=True):
+    """This body is too much work for an event loop: resume in a thread, now and up to the `Forward`."""
+
+
 class Fetch(Struct, frozen=True):
     """Read these keys from the shared store, and resume with the records."""
 
@@ -26,7 +30,7 @@ class Forward(Struct, frozen=True):
     headers: dict[str, str] = {}  # to set, by lower-case name
 
 
-Step = Fetch | Wait | Forward
+Step = Offload | Fetch | Wait | Forward
 
 
 class Verdict(Enum):

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from .._apis.routes import Match
 from .._engine import Engine
 from .._exchange import ACTIVE_KEY, RESULT_KEY, Exchange
-from .._model.steps import Fetch, Forward, Step, Wait
+from .._model.steps import Fetch, Forward, Offload, Step, Wait
 from .._settings import Options
 from .._telemetry.setup import OWN_PROVIDERS, flush
 from .asgi_call import GatewayCall
@@ -63,12 +63,12 @@ class HeadroomMiddleware:
 
     async def _prepare(self, exchange: Exchange, inbox: Inbox) -> Forward | None:
         """None if the client left while it waited."""
-        body = inbox.messages[0]["body"]
-        heavy = exchange.is_heavy(body)
-        step = await _off_loop(exchange, partial(exchange.start, body)) if heavy else exchange.start(body)
+        step, heavy = exchange.start(inbox.messages[0]["body"], on_loop=True), False
         while not isinstance(step, Forward):
             outcome: object = True
-            if isinstance(step, Fetch):
+            if isinstance(step, Offload):
+                heavy = True
+            elif isinstance(step, Fetch):
                 outcome = await self._engine.fetch_async(step.keys)
             elif await _client_leaves_during(step, inbox):
                 exchange.skip("client_left")

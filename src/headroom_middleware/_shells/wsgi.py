@@ -42,9 +42,14 @@ class HeadroomWSGIMiddleware:
         return response
 
     def _prepare(self, exchange: Exchange, body: bytes) -> Forward:
-        step = exchange.start(body)
+        step = exchange.start(body, on_loop=False)
         while not isinstance(step, Forward):
-            step = exchange.resume(self._engine.fetch(step.keys) if isinstance(step, Fetch) else _wait(step))
+            outcome: object = None
+            if isinstance(step, Fetch):
+                outcome = self._engine.fetch(step.keys)
+            elif isinstance(step, Wait):
+                outcome = _wait(step)
+            step = exchange.resume(outcome)
         return step
 
 

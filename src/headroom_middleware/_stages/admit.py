@@ -1,21 +1,21 @@
-"""Turn a body and its headers into a request: whose it is, which conversation's, and whether it may be edited."""
+"""Turn a prompt and its headers into a request: whose it is, which conversation's, and whether it may be edited."""
 
 from hashlib import sha256
 
 from .._apis.routes import Match
-from .._model.caller import Auth, Headers
+from .._model.api import Api
+from .._model.caller import Auth, Caller, Headers
 from .._model.chain import Chain
+from .._model.prompt import Prompt
 from .._model.request import Policy, Request
 from .._model.settings import Settings, for_request
-from .._wire.reader import PromptReader
-from .caller import digest, identify, session_id, subagent_id
+from .caller import digest, session_id, subagent_id
 from .gate import reason_to_only_observe
 
 
-def admit(body: bytes, headers: Headers, auth: Auth, route: Match, reader: PromptReader, settings: Settings) -> Request:
-    """Raises UnreadableError."""
-    caller = identify(headers, settings, route.path)
-    api, prompt = reader.read(body, route, caller)
+def admit(
+    api: Api, prompt: Prompt, headers: Headers, caller: Caller, auth: Auth, route: Match, settings: Settings
+) -> Request:
     call, history = prompt.call, prompt.history
 
     session = session_id(headers, call)

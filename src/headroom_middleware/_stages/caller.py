@@ -79,7 +79,7 @@ def caller_name(headers: Headers) -> str | None:
     return sha256(secret.encode(errors="replace")).hexdigest()[:8]
 
 
-def with_query_key(headers: Headers, query: str) -> Headers:
+def with_query_key(headers: Headers, query: str, parameter: str) -> Headers:
     """Google takes its API key in the query string too."""
-    keys = parse_qs(query).get("key")
+    keys = parse_qs(query).get(parameter)
     return {"x-goog-api-key": keys[0], **headers} if keys else headers

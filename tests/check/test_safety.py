@@ -132,7 +132,8 @@ def test_a_wrong_url_is_trouble(check, url):
         (error(401, "Who?"), "401: Who?. Set ANTHROPIC_API_KEY"),
         (error(400, "No such model \x1b[2J"), r"400: No such model \x1b[2J"),
         (error(429, "Slow down"), "429: Slow down"),
-        ((200, {"content-type": "text/html"}, "<h1>Log in</h1>"), "with text/html"),
+        ((200, {"content-type": "text/html"}, "<h1>Log in</h1>"), "neither JSON nor events (text/html)"),
+        ((200, JSON, ""), "neither JSON nor events"),
         ((200, JSON, " " * 2**21), "did not end within"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -151,6 +152,12 @@ def test_an_endpoint_that_is_down_or_silent_is_trouble(check, monkeypatch):
     with socket.create_server((HOST, 0)) as silent:
         status, _, errors = check(url=f"http://{HOST}:{silent.getsockname()[1]}")
     assert (status, "ReadTimeout" in errors) == (2, True)
+
+
+def test_certificates_that_cannot_be_loaded_are_trouble(check, monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "none.pem"))
+    status, _, errors = check()
+    assert (status, errors.count("\n"), "SSL_CERT_FILE" in errors) == (2, 1, True)
 
 
 def test_without_a_terminal_it_neither_sends_nor_waits(site):

@@ -218,6 +218,7 @@ WITHOUT_BODY = {"startedDateTime": iso(START), "request": {"method": "POST", "ur
         (WITHOUT_BODY, "bad", "without its request body"),
         (invocation(START, BODIES[0], errorCode="ThrottlingException"), "not_billed", "failed"),
         (invocation(START, BODIES[0], input=IN_S3), "bad", "in S3"),
+        (invocation(START, BODIES[0], input={"inputBodyJson": {"messages": []}}), "not_covered", "InvokeModel"),
         ({"timestamp": "1.79E+12", "message": json.dumps(BODIES[0])}, "bad", "1.79E+12"),
         ({"timestamp": START, "message": "START RequestId: 7"}, "bad", "no request body"),
         ({"custom_id": "c", "result": {"type": "succeeded", "message": {"content": []}}}, "bad", "no request body"),

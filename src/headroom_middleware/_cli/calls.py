@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from .emulator import Api, Endpoint, find_endpoint
-from .records import Json, NotCovered, Record, Unreadable, holds_prompt, objects
+from .records import OTHER_INVOKE, Json, NotCovered, Record, Unreadable, holds_prompt, objects
 
 API_NAMES: dict[str, Api] = {
     "anthropic_messages": "anthropic_messages",
@@ -71,7 +71,7 @@ def stated_api(record: Record) -> Api | None:
     if other := None if endpoint else _other_api(record):
         raise NotCovered(other)
     if endpoint and endpoint.api == "bedrock_invoke" and not {"anthropic_version", "messages"} <= body.keys():
-        raise NotCovered("Bedrock InvokeModel, other than Claude's Messages")
+        raise NotCovered(OTHER_INVOKE)
     if not holds_prompt(body):
         raise Unreadable('no request body: expected "messages" or "input", at the top or under "request"')
     if endpoint:

@@ -6,6 +6,8 @@ from typing import Any
 
 Json = dict[str, Any]
 
+OTHER_INVOKE = "Bedrock InvokeModel, other than Claude's Messages"
+
 _PROMPT_KEYS = ("messages", "input", "contents", "prompt", "inputText")
 
 

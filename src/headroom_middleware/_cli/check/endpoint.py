@@ -23,6 +23,7 @@ _TIMEOUT = 120  # seconds for one answer
 _CONNECT_TIMEOUT = 10
 _LONGEST_ANSWER = 2**20
 _LONGEST_MESSAGE = 300
+_JSON_OR_EVENTS = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:[{\[]|(?:data|event|id|retry)?:)")
 _HOUR_WRITE = re.compile(rb'"ephemeral_1h_input_tokens"\s*:\s*(\d{1,9})')  # on Converse, a refusal tells
 
 
@@ -50,8 +51,7 @@ class Endpoint:
         self._meter = OfflineMiddleware({"mode": "observe"})
         # No redirect and no proxy, so the key reaches one host. The transport still honours SSL_CERT_FILE.
         self._client = httpx.Client(
-            # A kept connection would hide the deployments behind a load balancer that picks one for each.
-            transport=httpx.HTTPTransport(limits=httpx.Limits(max_keepalive_connections=0)),
+            transport=_transport(),
             trust_env=False,
             follow_redirects=False,
             timeout=httpx.Timeout(_TIMEOUT, connect=_CONNECT_TIMEOUT),
@@ -92,7 +92,7 @@ class Endpoint:
 
         passage = self._meter.open(self.call(probe))
         passage.start()
-        passage.answer(response.status_code, response.headers["content-type"], content)
+        passage.answer(response.status_code, response.headers.get("content-type", ""), content)
         result = passage.ending.result
         if result.cost is not None:
             self.cost = (self.cost or 0) + result.cost
@@ -124,8 +124,8 @@ class Endpoint:
             raise Trouble(f"{answered}, a redirect to {target}. The key goes only to --url, so give that address")
         error = next(_errors(content), None)
         if response.is_success and error is None:
-            if not re.search("json|event-?stream", kind):
-                raise Trouble(f"{answered} with {self._quoted(kind)}, which no model's API sends. Check --url")
+            if not (_JSON_OR_EVENTS.match(content) or "amazon.eventstream" in kind):
+                raise Trouble(f"{answered} with neither JSON nor events ({self._quoted(kind)}). Check --url")
             return
         message = f"{answered}: {self._quoted(error or content.decode(errors='replace')).rstrip('.')}"
         takes_no_marker = status == HTTPStatus.FORBIDDEN and b"prompt caching" in content  # as Bedrock says it
@@ -141,6 +141,14 @@ class Endpoint:
     def _quoted(self, text: str) -> str:
         """All that is printed of the endpoint's words passes through here."""
         return clipped(" ".join(self.key.hide(text).split()), _LONGEST_MESSAGE)
+
+
+def _transport() -> httpx.HTTPTransport:
+    """A kept connection would hide the deployments behind a load balancer that picks one for each."""
+    try:
+        return httpx.HTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
+    except OSError as error:
+        raise Trouble(f"the certificates in SSL_CERT_FILE cannot be loaded: {error}") from None
 
 
 def _base_url(text: str) -> httpx.URL:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..calls import Call
 from ..emulator import Refused
+from ..records import Unreadable
 from .arms import Arm, Job, Outcome
 from .log import Entry
 from .plans import ARMS, OVERLAPPING_ARMS, TRIAL_ARMS
@@ -29,8 +30,11 @@ class Trial:
 
     def send(self, entry: Entry, call: Call, now: float) -> None:
         request = _Request(entry, {})
-        for name, arm in self._arms.items():
-            arm.send(Job(call, self._wait(entry, name), partial(self._done, request, name)), now)
+        try:
+            for name, arm in self._arms.items():
+                arm.send(Job(call, self._wait(entry, name), partial(self._done, request, name)), now)
+        except Unreadable as error:  # the first arm says so, before any has sent it
+            self._skipped.add("bad", str(error), entry.line)
 
     def finish(self) -> None:
         for arm in self._arms.values():

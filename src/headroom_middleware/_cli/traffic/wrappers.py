@@ -3,7 +3,18 @@
 from collections import ChainMap
 from dataclasses import replace
 
-from ..records import Json, Record, Unreadable, embedded, first_name, holds_prompt, object_at, objects
+from ..records import (
+    OTHER_INVOKE,
+    Json,
+    NotCovered,
+    Record,
+    Unreadable,
+    embedded,
+    first_name,
+    holds_prompt,
+    object_at,
+    objects,
+)
 from . import har, litellm
 from .times import seconds_between
 
@@ -116,6 +127,8 @@ def _message(document: Json) -> Json | None:
 def _bedrock_invocation(document: Json, record: Record) -> Record:
     if "inputBodyS3Path" in object_at(document, "input") and not holds_prompt(record.body):
         raise Unreadable("Bedrock keeps a large body in S3: put it in place of inputBodyS3Path, as inputBodyJson")
-    converse = str(document.get("operation")).startswith("Converse")
+    operation = str(document.get("operation"))
+    if operation.startswith("InvokeModel") and holds_prompt(record.body) and "anthropic_version" not in record.body:
+        raise NotCovered(OTHER_INVOKE)
     unbilled = "it failed" if document.get("errorCode") else None
-    return replace(record, api="bedrock_converse" if converse else None, unbilled=unbilled)
+    return replace(record, api="bedrock_converse" if operation.startswith("Converse") else None, unbilled=unbilled)

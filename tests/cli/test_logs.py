@@ -5,11 +5,12 @@ import csv
 import io
 import json
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
 from tests.cli.traffic import BODIES, ROWS, RULES, START, TIMES, conversation, figures, jsonl
-from tests.emulator.bodies import MARK, assistant, chat, claude, function, text, user
+from tests.emulator.bodies import MARK, assistant, chat, claude, function, text, user, words
 
 BEDROCK_MODEL = "anthropic.claude-sonnet-4-5-20250929-v1:0"
 
@@ -182,13 +183,17 @@ def test_ids_that_litellm_made_up_hide_no_drift(replay, wrap):
 
 
 def test_a_callers_own_id_is_kept(replay):
-    bodies = [claude(user(opening), assistant("a"), user("b"), system=RULES * 2) for opening in (RULES, "Other.")]
-    expected = figures(replay({"time": START, "session_id": "s", "request": body} for body in bodies))
-    assert figures(replay(spend_row(START, body, session_id="s") for body in bodies)) == expected
-    entries = [har_entry(START, body) for body in bodies]
+    bodies = [claude(user(words(2000, word)), assistant("a"), user("b"), system=RULES) for word in ("one", "two")]
+    times = START, START + 5
+    rows = [{"time": time, "session_id": "s", "request": body} for time, body in zip(times, bodies, strict=True)]
+    expected = figures(replay(rows))
+    assert expected["losses"]["fixed"][0]["cause"] == "drift"
+    assert figures(replay(map(partial(spend_row, session_id="s"), times, bodies))) == expected
+    entries = list(map(har_entry, times, bodies))
+    assert figures(replay(entries)) != expected
     for entry in entries:
         entry["request"]["headers"] = [{"name": "X-Session-Id", "value": "s"}]
-    assert figures(replay(entries)) == expected != figures(replay(har_entry(START, body) for body in bodies))
+    assert figures(replay(entries)) == expected
 
 
 CUT = "Rules... (litellm_truncated skipped 753 chars. Truncation is a DB storage safeguard.) ...end"

@@ -14,7 +14,7 @@ from .._model.json import UnreadableError
 from .._model.models import WRITE_PRICES
 from .._model.result import Drift, Result
 from .._model.settings import Settings
-from .._model.steps import Fetch, Step, Verdict
+from .._model.steps import Step, Verdict
 from .._model.steps import Forward as Forward
 from .._model.steps import Wait as Wait
 from .._settings import load_settings
@@ -157,11 +157,11 @@ class Passage:
         self._exchange, self._body = exchange, body
 
     def start(self) -> Forward | Wait:
-        return self._past_the_store(self._exchange.start(self._body))
+        return _offline_step(self._exchange.start(self._body, on_loop=False))
 
     def resume(self, *, patient: bool) -> Forward | Wait:
         """After a `Wait`. Unless `patient`, there is no other."""
-        return self._past_the_store(self._exchange.resume(patient))
+        return _offline_step(self._exchange.resume(patient))
 
     def answer(self, status: int, content_type: str, content: bytes) -> bool:
         """Return False if the middleware wants the original body sent instead."""
@@ -180,10 +180,11 @@ class Passage:
             return Ending(result, None, None, None, None)
         return Ending(result, found.path, found.line, found.remedy, found.advice)
 
-    def _past_the_store(self, step: Step) -> Forward | Wait:
-        if isinstance(step, Fetch):
-            raise RuntimeError("an offline middleware has no shared store")
-        return step
+
+def _offline_step(step: Step) -> Forward | Wait:
+    if not isinstance(step, Forward | Wait):
+        raise RuntimeError("an offline middleware has neither a shared store nor an event loop")
+    return step
 
 
 class OfflineMiddleware:

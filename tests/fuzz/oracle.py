@@ -22,11 +22,19 @@ def assert_same_meaning(sent, forwarded):
     for field in _HISTORIES:
         for pair in _pairs(theirs, ours, field):
             _undo(*pair, "content")
-    if _pairs(theirs, ours, "tools"):
-        client_marks = any(tool.get("cache_control") is not None for tool in theirs["tools"])
+    holders = [theirs, ours]
+    if "contents" in theirs and isinstance(theirs.get("tools"), dict):
+        for request in holders:
+            request["tools"] = [request["tools"]]
+    if "contents" not in theirs and isinstance(theirs.get("toolConfig"), dict):
+        _undo(theirs["toolConfig"], ours["toolConfig"], "tools", ())
+        if theirs["toolConfig"].get("tools") != ours["toolConfig"].get("tools") or "tools" not in theirs:
+            holders = [theirs["toolConfig"], ours["toolConfig"]]
+    if _pairs(*holders, "tools"):
+        client_marks = any(tool.get("cache_control") is not None for tool in holders[0]["tools"])
         added = () if client_marks else ("cache_control",)
-        for request in (theirs, ours):
-            request["tools"] = sorted(_tool(tool, added) for tool in request["tools"])
+        for holder in holders:
+            holder["tools"] = sorted(_tool(tool, added) for tool in holder["tools"])
     assert list(ours) == list(theirs), "the fields differ"
     for field in theirs:  # as text, so that the order of keys counts
         assert json.dumps(ours[field]) == json.dumps(theirs[field]), f"{field!r} differs"
@@ -60,7 +68,9 @@ def _undo(theirs, ours, field=None, addable=_MARKERS):
         if theirs.get(name) is None and ours.get(name) is not None:
             theirs.pop(name, None)
             del ours[name]
-    for pair in _pairs(theirs, ours, field):
+    if _pairs(theirs, ours, field) and not any(map(_is_point, theirs[field])):
+        ours[field] = [block for block in ours[field] if not _is_point(block)]
+    for pair in _pairs(theirs, ours, field) if addable else ():
         _undo(*pair)
     match theirs.get(field), ours.get(field):
         case str(), [{"type": "text" | "input_text", "text": str(text), **rest}] if len(rest) == 1:
@@ -68,19 +78,26 @@ def _undo(theirs, ours, field=None, addable=_MARKERS):
                 ours[field] = text
 
 
-def _tool(tool, dropped):
+def _is_point(block):
+    return isinstance(block, dict) and list(block) == ["cachePoint"]
+
+
+def _tool(tool, dropped, strict=False):
     """One spelling. A strict tool's properties keep their order, which steers the model's output."""
     tool = {key: value for key, value in tool.items() if key not in dropped}
     if tool.get("type") == "namespace" and isinstance(tool.get("tools"), list):
         tool["tools"] = sorted(_tool(member, ()) for member in tool["tools"])
-    definition = tool["function"] if isinstance(tool.get("function"), dict) else tool
+    for group in ("functionDeclarations", "function_declarations"):
+        if isinstance(tool.get(group), list):
+            tool[group] = sorted(_tool(member, (), strict=True) for member in tool[group])
+    definition = next((tool[key] for key in ("function", "toolSpec") if isinstance(tool.get(key), dict)), tool)
 
     def ordered(key, value):
         if isinstance(value, list):
             return key, [ordered(None, member)[1] for member in value]
         if not isinstance(value, dict):
             return key, value
-        if key == "properties" and definition.get("strict") is True:
+        if key == "properties" and (strict or definition.get("strict") is True):
             return key, {name: ordered(None, member)[1] for name, member in value.items()}
         return key, dict(starmap(ordered, sorted(value.items())))
 

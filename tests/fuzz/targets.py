@@ -10,6 +10,13 @@ from tests.fuzz.oracle import assert_same_meaning
 from tests.support.harness import CHAT, MESSAGES, RESPONSES, Answer, Gateway
 
 BEDROCK = "/model/anthropic.claude-sonnet-4-5-20250929-v1:0/invoke"
+CONVERSE = BEDROCK.replace("/invoke", "/converse")
+GEMINI = "/v1beta/models/gemini-2.5-flash:generateContent"
+_STREAMING_PATHS = {
+    BEDROCK: f"{BEDROCK}-with-response-stream",
+    CONVERSE: f"{CONVERSE}-stream",
+    GEMINI: GEMINI.replace(":generate", ":streamGenerate"),
+}
 _INPUTS_PER_GATEWAY = 300  # so that inputs also meet what earlier ones left in its memory
 
 _SCHEMA = {"type": "object", "properties": {"b": {"maximum": 1.5}, "a": {"enum": [2**64, "é"]}}, "required": ["b"]}
@@ -42,12 +49,41 @@ _RESPONSES = {
     "tools": [{"type": "namespace", "name": "n", "tools": _FUNCTIONS}, _FUNCTIONS[1]],
     "input": [_HELLO, {"type": "function_call_output", "call_id": "c", "output": "Done"}],
 }
+_CONVERSE = {
+    "system": [{"text": "Be brief."}],
+    "toolConfig": {
+        "tools": [{"toolSpec": {"name": name, "inputSchema": {"json": _SCHEMA}}} for name in "ba"],
+        "toolChoice": {"auto": {}},
+    },
+    "messages": [
+        {"role": "user", "content": [{"text": "Hi 😀"}]},
+        {"role": "assistant", "content": [{"toolUse": {"toolUseId": "c", "name": "b", "input": {"z": 1, "y": 2}}}]},
+        {"role": "user", "content": [{"toolResult": {"toolUseId": "c", "content": [{"text": "Done"}]}}]},
+    ],
+}
+_GEMINI = {
+    "systemInstruction": {"parts": [{"text": "Be brief."}]},
+    "tools": [{"functionDeclarations": [{"name": name, "parameters": _SCHEMA} for name in "ba"]}],
+    "generationConfig": {"responseMimeType": "text/plain"},
+    "contents": [
+        {"role": "user", "parts": [{"text": "Hi 😀"}]},
+        {"role": "model", "parts": [{"functionCall": {"name": "b", "args": {"z": 1}}, "thoughtSignature": "c2ln"}]},
+    ],
+}
+_BY_CODE = {"type": "tool_use", "id": "d", "name": "b", "input": {}, "caller": {"type": "code_execution_20250825"}}
 CALLS = [
     (MESSAGES, _CLAUDE),
     (CHAT, _CHAT),
     (CHAT, _CHAT | {"model": "anthropic/claude-sonnet-4.5"}),
     (RESPONSES, _RESPONSES),
     (BEDROCK, _CLAUDE | {"anthropic_version": "bedrock-2023-05-31"}),
+    (CONVERSE, _CONVERSE),
+    (GEMINI, _GEMINI),
+    (RESPONSES, _RESPONSES | {"model": "claude-sonnet-4-5"}),
+    (
+        MESSAGES,
+        _CLAUDE | {"thread": {"type": "create"}, "messages": [_HELLO, {"role": "assistant", "content": [_BY_CODE]}]},
+    ),
 ]
 
 
@@ -99,14 +135,15 @@ class Responses(Target):
 
     def seeds(self):
         provider = Gateway("wsgi")
-        for (path, body), stream in product(CALLS, (False, True)):
-            streaming_path = f"{path}-with-response-stream" if stream and path == BEDROCK else path
-            options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        for (path, body), stream in product(CALLS[:-1], (False, True)):  # the emulated provider holds no threads
+            streaming_path = _STREAMING_PATHS.get(path, path) if stream else path
+            by_field = stream and path not in _STREAMING_PATHS
+            options = {"stream": True, "stream_options": {"include_usage": True}} if by_field else {}
             answer = provider.emulate(provider.post(streaming_path, body | options).calls[-1])
             assert answer.status == 200, answer
             case = self.cases.index(((path, body), answer.headers["content-type"].partition(";")[0]))
             yield bytes([case]) + b"".join(answer.chunks)
-            if stream and path != BEDROCK:
+            if by_field:
                 yield bytes([case]) + b"".join(answer.chunks).replace(b"\n", b"\r\n")
 
     def check(self, case, data):

@@ -128,3 +128,42 @@ def test_the_saving_agrees_with_the_emulated_providers_bill(gateway):
     provider = app.upstream.provider
     assert app.total("headroom.edits", {"headroom.edit": "long_ttl"})
     assert app.total("headroom.saving") == pytest.approx((provider.uncached - provider.bill) * 3e-6)
+
+
+def _responses(tier=None):
+    return {"service_tier": tier, "usage": {"input_tokens": 100_000, "output_tokens": 1000}}
+
+
+_COMPACTED = [claude_usage(150_000, output=3000, type="compaction"), claude_usage(20_000, type="message")]
+_ADVISED = [claude_usage(1000), claude_usage(2000, type="advisor_message", model="claude-opus-4-8"), claude_usage(1000)]
+_TWO_LARGE = [claude_usage(150_000)] * 2
+
+
+@pytest.mark.parametrize(
+    ("api", "fields", "answer", "cost"),
+    [
+        # GPT-5.4: 2.50 in and 15 out; twice that on priority, half on flex.
+        (GPT56_RESPONSES, {"model": "gpt-5.4"}, _responses("priority"), 530_000),
+        (GPT56_RESPONSES, {"model": "gpt-5.4", "service_tier": "flex"}, _responses(), 132_500),
+        (GPT56_RESPONSES, {"model": "gpt-5.4", "service_tier": "priority"}, _responses("default"), 265_000),
+        # Opus 4.8: 5 in and 25 out; twice that when fast, and 1.1 times in the US alone.
+        (CLAUDE, {"model": "claude-opus-4-8"}, {"usage": claude_usage(1000, speed="fast")}, 10_500),
+        (CLAUDE, {"model": "claude-opus-4-8"}, {"usage": claude_usage(1000, inference_geo="us")}, 5775),
+        (CLAUDE, {"model": "claude-opus-4-8"}, {"usage": claude_usage(1000, inference_geo="global")}, 5250),
+        (CLAUDE, {}, {"usage": claude_usage(20_000, iterations=_COMPACTED)}, 450_000 + 45_000 + 60_000 + 150),
+        (CLAUDE, {}, {"usage": claude_usage(2000, output=20, iterations=_ADVISED)}, 6300 + 10_250),
+        (CLAUDE, {}, {"usage": claude_usage(300_000, output=20, iterations=_TWO_LARGE)}, 900_300),
+        (CLAUDE, {}, {"usage": claude_usage(1000, iterations=[{"type": "message"}])}, 3150),
+        # Sonar Pro: 3 in and 15 out.
+        (GPT4_CHAT, {"model": "sonar-pro"}, {"usage": chat_usage(1000)}, 3150),
+        (GPT4_CHAT, {"model": "perplexity/sonar-pro"}, {"usage": chat_usage(1000)}, 3150),
+    ],
+    ids=range(12),
+)
+def test_tiers_regions_and_passes(gateway, api, fields, answer, cost):
+    assert micro(api.post(gateway(lambda call: document(answer)), **fields).result.cost) == cost
+
+
+@pytest.mark.parametrize("model", ["Qwen/Qwen3.5-9B", "glm-5"])
+def test_a_model_that_several_may_host_is_not_given_a_strangers_price(gateway, model):
+    assert GPT4_CHAT.post(gateway(lambda call: document({"usage": chat_usage(1000)})), model=model).result.cost is None

@@ -123,3 +123,21 @@ def test_usage_is_read_even_when_the_request_is_not(gateway):
     outcome = CLAUDE.post(gateway(max_body_bytes=100))
     assert outcome.result.skip_reason == "too_large"
     assert counts(outcome)[0] > 2500
+
+
+@pytest.mark.parametrize(
+    ("more", "reasoning", "finish", "output"),
+    [
+        pytest.param({"total_tokens": 2010}, 6, "stop", 10, id="openai"),
+        pytest.param({"total_tokens": 2410}, 400, "stop", 410, id="xai"),
+        pytest.param({"total_tokens": 2410}, None, "stop", 410, id="gemini"),
+        pytest.param({"total_tokens": 2010}, 400, "stop", 410, id="vercel"),
+        pytest.param({"total_tokens": 2010, "market_cost": 0.1}, 6, "stop", 16, id="vercel_short"),
+        pytest.param({"total_tokens": 2010}, 12, "length", 10, id="cut_off"),
+        pytest.param({"total_tokens": 2410, "cached_tokens": 400}, None, "stop", 10, id="cache_counted_twice"),
+    ],
+)
+def test_reasoning_is_output_once(gateway, more, reasoning, finish, output):
+    usage = PLAIN | more | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
+    event = {"model": "gemini-2.5-flash", "choices": [{"finish_reason": finish}], "usage": usage}
+    assert counts(answered(gateway, GPT4_CHAT, [event, event]))[1] == output

@@ -6,7 +6,7 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from .api import Api
-from .prompt import Block, ClientMarker, Head, HeadKey, Prompt, ToolLayout
+from .prompt import Block, ClientMarker, Head, HeadKey, Origin, Prompt, ToolLayout
 
 _HEAD_ENDS = 4  # from each end of the head
 _LINK_BYTES = 12
@@ -75,7 +75,12 @@ class Chain:
         """Canonical bytes of the first `position` blocks."""
         return self.size_through(position - 1) if position else 0
 
+    def origin(self, position: int) -> Origin:
+        return (self.prompt.origins or {}).get(position) or Origin(self.path(position))
+
     def path(self, position: int) -> str:
+        if self.prompt.origins and position in self.prompt.origins:
+            return self.prompt.origins[position].path
         if position < self.system_start:
             return self.api.tools_field
         if position < self.head:

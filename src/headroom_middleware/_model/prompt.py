@@ -183,6 +183,14 @@ class Call(Struct, gc=False):
     other_fields: dict[str, bytes]  # digests of the fields that may be part of the prefix, for all we know
 
 
+class Origin(Struct, frozen=True, gc=False):
+    """Where a block lies in the client's request, which `split_text` has cut or moved along."""
+
+    path: str
+    lines_before: int = 0
+    bytes_before: int = 0
+
+
 class Prompt(Struct, gc=False):
     body: bytes
     parsed: bytes  # `body`, unless that needed its lone surrogates masked
@@ -193,6 +201,7 @@ class Prompt(Struct, gc=False):
     tools_span: Span
     system_span: Span
     history_start: int
+    origins: dict[int, Origin] | None = None  # by position in the chain
 
     @property
     def findings(self) -> list[Finding]:

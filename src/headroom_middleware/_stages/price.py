@@ -138,17 +138,20 @@ class Prices:
         return bands
 
     def _find(self, provider_id: str, model: str) -> Any:
-        bare = model.rpartition("/")[2]
-        for name in (model, bare):
+        for name in (model, model.rpartition("/")[2]):
             for seller in self._likely_sellers(provider_id, name):
                 if found := seller.find_model(name, all_providers=self._providers):
                     return found
-        # The provider is often a guess. LiteLLM's names begin with theirs, and some models have only one.
+        if provider_id != "openai":
+            return None
+        # That is only our guess for a host that copies the API. LiteLLM's names begin with the seller.
         prefix, _, rest = model.partition("/")
         for seller in self._providers:
             if seller.id == prefix and (found := seller.find_model(rest)):
                 return found
-        listings = [found for seller in self._providers if (found := seller.find_model(bare))]
+        if rest:  # the id of an open model, which anybody may host
+            return None
+        listings = [found for seller in self._providers if (found := seller.find_model(model))]
         return listings[0] if len(listings) == 1 else None
 
     def _likely_sellers(self, provider_id: str, name: str) -> Iterator[Any]:

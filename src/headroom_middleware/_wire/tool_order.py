@@ -26,6 +26,15 @@ class ToolPolicy(Struct, frozen=True, cache_hash=True):
     forcing: bool = False  # the request makes the model call a tool
 
 
+class Listed(Struct, gc=False):
+    """The tools in a group that is a mere list."""
+
+    key: str
+    digests: list[ToolDigest]  # as sent
+    moved: bool  # sorting changed their order
+    respelled: bool  # or that of their keys
+
+
 class StableTool(Struct, order=True, gc=False):
     """Sorts as the tools should: by name, then by content."""
 
@@ -33,8 +42,7 @@ class StableTool(Struct, order=True, gc=False):
     digest: bytes  # the same for every key order
     stable: bytes
     position: int
-    members: list[ToolDigest] | None = None  # of a group that is a mere list, as sent
-    group: str | None = None
+    listed: Listed | None = None
 
 
 class _Member(Struct, order=True):
@@ -51,6 +59,16 @@ def tool_digest(name: str, digest: bytes, index: int) -> ToolDigest:
     return ToolDigest(sha256(name.encode()).digest()[:SHORT_DIGEST_BYTES], digest[:SHORT_DIGEST_BYTES], index)
 
 
+def _listed(key: str, sent: list[Json], members: list[_Member]) -> Listed:
+    as_sent = sorted(members, key=attrgetter("position"))
+    return Listed(
+        key,
+        [tool_digest(member.name, member.digest, member.position) for member in as_sent],
+        moved=as_sent != members,
+        respelled=any(member.spelling != encode(sent[member.position]) for member in members),
+    )
+
+
 class ToolSorter:
     def __init__(self, api: Api, policy: ToolPolicy, list_bytes: int) -> None:
         self._api = api
@@ -61,13 +79,12 @@ class ToolSorter:
 
     def stabilize(self, tool: Json, definition: Json, position: int, forced: bool) -> StableTool:
         name = self._checked_name(tool, definition)
-        group, digests = self._api.tool_group(tool), None
+        group, listed = self._api.tool_group(tool), None
         if group:
             members = self._members(tool.get(group))
-            tool = definition = {**tool, group: [member.tool for member in members]}
             if self._api.groups_are_mere_lists:
-                as_sent = sorted(members, key=attrgetter("position"))
-                digests = [tool_digest(member.name, member.digest, member.position) for member in as_sent]
+                listed = _listed(group, tool[group], members)
+            tool = definition = {**tool, group: [member.tool for member in members]}
         stable = canonical = encode_sorted(tool)
 
         keep_properties = forced or self._keeps_properties(definition)
@@ -76,7 +93,7 @@ class ToolSorter:
             stable = encode(tool)
         elif keep_properties or has_other_values:
             stable = encode(sort_tool_keys(tool, definition, self._api.schema_keys, keep_properties))
-        return StableTool(name, sha256(canonical).digest(), stable, position, digests, group)
+        return StableTool(name, sha256(canonical).digest(), stable, position, listed)
 
     def _members(self, tools: Any) -> list[_Member]:
         self._member_count += len(expect(tools, list))

@@ -116,14 +116,15 @@ def read_tools(api: Api, raw: bytes, policy: ToolPolicy, masked: bool) -> Toolbo
         return toolbox
 
     order = sorted(tools) if policy.sort_tools else tools
-    if order != tools:
-        toolbox.edits += ("tool_order",)
-    if [tool.stable for tool in tools] != sent.compact:
-        toolbox.edits += ("schema_order",)
+    changed = [tool for tool, compact in zip(tools, sent.compact, strict=True) if tool.stable != compact]
     sent.compact.clear()
+    if order != tools or any(tool.listed and tool.listed.moved for tool in changed):
+        toolbox.edits += ("tool_order",)
+    if not all(tool.listed and tool.listed.moved and not tool.listed.respelled for tool in changed):
+        toolbox.edits += ("schema_order",)
     if toolbox.edits:
         forms = [tool.stable for tool in order]
-        if "schema_order" in toolbox.edits:
+        if changed:
             stable_bytes, spans = _written_anew(forms)
         else:
             stable_bytes, spans = _moved(raw, sent.spans, order)
@@ -138,12 +139,13 @@ def _ungrouped(api: Api, tools: list[StableTool]) -> tuple[list[ToolDigest], lis
     paths = []
     for tool in tools:
         path = f"{api.tools_field}[{tool.position}]"
-        if tool.members is None:
+        if tool.listed is None:
             digests.append(tool_digest(tool.name, tool.digest, len(digests)))
             paths.append(path)
-        for member in tool.members or ():
+            continue
+        for member in tool.listed.digests:
             digests.append(ToolDigest(member.name, member.content, len(digests)))
-            paths.append(f"{path}.{tool.group}[{member.index}]")
+            paths.append(f"{path}.{tool.listed.key}[{member.index}]")
     return digests, paths
 
 

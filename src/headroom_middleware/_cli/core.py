@@ -188,8 +188,19 @@ def _offline_step(step: Step) -> Forward | Wait:
 
 
 class OfflineMiddleware:
-    def __init__(self, settings: Mapping[str, Any], clock: Callable[[], float] = time.time) -> None:
+    """Those that get the same calls can share a `twin`'s reader, whose memos change no result but save most work."""
+
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        clock: Callable[[], float] = time.time,
+        twin: "OfflineMiddleware | None" = None,
+    ) -> None:
         self._engine = Engine({**OFFLINE, **settings, "clock": clock})
+        self._engine.prices = _prices()
+        self._engine.spans.wanted = self._engine.instruments.wanted = lambda: False  # nobody listens
+        if twin:
+            self._engine.reader = twin._engine.reader
 
     def open(self, call: Call) -> Passage:
         route = self._engine.match(call.path)

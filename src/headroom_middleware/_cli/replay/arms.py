@@ -29,9 +29,9 @@ class Job(NamedTuple):
 
 
 class Arm:
-    def __init__(self, settings: Mapping[str, Any], aliases: Mapping[str, str]) -> None:
+    def __init__(self, settings: Mapping[str, Any], aliases: Mapping[str, str], twin: OfflineMiddleware) -> None:
         self._provider, self._aliases, self._now = Provider(), aliases, -inf
-        self._middleware = OfflineMiddleware(settings, lambda: self._now)
+        self._middleware = OfflineMiddleware(settings, lambda: self._now, twin)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
 

@@ -6,6 +6,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from ..calls import Call
+from ..core import OfflineMiddleware
 from ..emulator import Refused
 from ..records import Unreadable
 from .arms import Arm, Job, Outcome
@@ -25,7 +26,8 @@ class _Request(NamedTuple):
 class Trial:
     def __init__(self, aliases: Mapping[str, str], assumed_wait: float, totals: Totals, skipped: Skipped) -> None:
         settings: dict[str, Mapping[str, Any]] = {**ARMS, **TRIAL_ARMS}
-        self._arms = {name: Arm(each, aliases) for name, each in settings.items()}
+        twin = OfflineMiddleware({})
+        self._arms = {name: Arm(each, aliases, twin) for name, each in settings.items()}
         self._assumed_wait, self._totals, self._skipped = assumed_wait, totals, skipped
 
     def send(self, entry: Entry, call: Call, now: float) -> None:

@@ -164,6 +164,6 @@ def test_tiers_regions_and_passes(gateway, api, fields, answer, cost):
     assert micro(api.post(gateway(lambda call: document(answer)), **fields).result.cost) == cost
 
 
-@pytest.mark.parametrize("model", ["Qwen/Qwen3.5-9B", "glm-5"])
+@pytest.mark.parametrize("model", ["Qwen/Qwen3.5-9B", "meta-llama/llama-3.1-8b-instruct"])
 def test_a_model_that_several_may_host_is_not_given_a_strangers_price(gateway, model):
     assert GPT4_CHAT.post(gateway(lambda call: document({"usage": chat_usage(1000)})), model=model).result.cost is None

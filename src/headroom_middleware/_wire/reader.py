@@ -39,8 +39,6 @@ class PromptReader:
         self._toolboxes: Memo[_Known[Toolbox | None]] = Memo(18 * 2**20, _toolbox_weight)
         self._systems: Memo[_Known[System]] = Memo(8 * 2**20, _system_weight)
 
-    is_heavy = staticmethod(work.is_heavy)
-
     def read(self, body: bytes, route: Match, caller: Caller, *, light: bool = False) -> tuple[Api, Prompt]:
         """Return the dialect that the body is in, and its prompt. Raises UnreadableError.
 

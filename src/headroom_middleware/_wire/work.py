@@ -30,7 +30,6 @@ OUTLINE = Cost(byte=5, object=500, separator=250)
 HISTORY = Cost(byte=20, object=10_000, separator=400)
 TOOLS = Cost(byte=30, object=15_000, separator=1500)
 SYSTEM = Cost(byte=400, object=70_000, separator=0)  # each line is digested, and each number looked at
-_ANYTHING = Cost(byte=60, object=15_000, separator=3000)
 _SLIGHT = 4096  # bytes, which are too few to sample
 
 
@@ -48,9 +47,3 @@ class Allowance:
         self._left -= cost.of(data, start, end)
         if self._left < 0:
             raise HeavyError
-
-
-def is_heavy(body: bytes) -> bool:
-    """A guess from the bytes alone, which cannot tell what is known or where the system prompt lies."""
-    size = len(body)
-    return size > _ALWAYS_HEAVY or _ANYTHING.of(body, 0, size) > _ALLOWANCE

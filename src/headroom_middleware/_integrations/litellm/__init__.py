@@ -1,0 +1,1 @@
+"""The middleware inside LiteLLM's proxy."""

@@ -1,0 +1,5 @@
+"""For LiteLLM's proxy: `LITELLM_WORKER_STARTUP_HOOKS=headroom_middleware.litellm:install`."""
+
+from ._integrations.litellm.proxy import install
+
+__all__ = ["install"]

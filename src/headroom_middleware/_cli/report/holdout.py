@@ -1,8 +1,8 @@
 """What the middleware itself saved, measured against the conversations that it left alone.
 
 Each arm's bill is taken as a share of what its own tokens would cost with no caching. That cancels most of the
-luck in which arm drew the long conversations. The interval is a symmetric bootstrap-t over conversations: their
-sizes are so skewed that plain percentiles cover too seldom.
+luck in which arm drew the long conversations. The interval is a bootstrap-t over conversations, with its longer
+tail on both sides: their sizes are so skewed that narrower kinds cover too seldom.
 """
 
 from array import array
@@ -15,10 +15,10 @@ from xxhash import xxh3_64_intdigest
 
 from .request import Request
 
-FEWEST_CONVERSATIONS = 50  # in each arm; with 30, simulated intervals covered as seldom as 92.5% of the time
+FEWEST_CONVERSATIONS = 50  # in each arm; with fewer, simulated intervals cover too seldom
 _MOST_UNITS = 2000  # more conversations are pooled at random into this many, each kept whole
 _BATCHES, _BATCH = 10, 100  # resamples
-_COVERAGE = 0.95
+_TAILS = 0.025, 0.975
 
 Numbers = NDArray[np.float64]
 
@@ -129,9 +129,10 @@ def _margins(treated: Numbers, held: Numbers, saving: _Noisy) -> Numbers:
     scores = []
     for _ in range(_BATCHES):
         again = _saving(resampled(treated), resampled(held))
-        scores.append(np.nan_to_num(abs(again.value - saving.value) / np.sqrt(again.variance)))
-    margins: Numbers = np.quantile(np.concatenate(scores), _COVERAGE, axis=0, method="higher")
-    return margins * np.sqrt(saving.variance)
+        scores.append(np.nan_to_num((again.value - saving.value) / np.sqrt(again.variance)))
+    tails = np.quantile(np.concatenate(scores), _TAILS, axis=0, method="nearest")
+    margins: Numbers = abs(tails).max(axis=0) * np.sqrt(saving.variance)
+    return margins
 
 
 def _estimate(value: float, margin: float) -> Estimate:

@@ -71,6 +71,10 @@ def test_it_ends_with_the_report_of_every_request(output):
     assert "To do, costliest first" in output
 
 
+def test_the_top_loss_is_inside_a_string_and_has_its_line_and_team(output):
+    assert re.search(r"^1\. \$[\d.]+ Change the prompt: system, line 3 *\n.*team=support", output, re.MULTILINE)
+
+
 def test_each_request_is_exported_once(output, exports):
     spans = [
         span

@@ -7,6 +7,7 @@ import pytest
 from tests.report.simulation import KINDS, coverage
 from tests.report.spans import span
 from tests.support.conversations import CLAUDE, dialogue
+from tests.support.harness import Gateway
 
 
 def arms(conversations, requests=1, treated_share=0.5):
@@ -48,14 +49,14 @@ def test_one_arm_measures_nothing_and_no_arm_is_not_mentioned(report):
     assert report([span()], "--json").json["holdout"] is None
 
 
-def test_it_finds_what_the_real_middleware_saved(gateway, report):
+def test_it_finds_what_the_real_middleware_saved(report):
 
     def send(to):
         rng = random.Random(1)
         chats = [(number, rng.randint(1, 3)) for number in range(130)]
         return [CLAUDE.post(to, dialogue(turn + 1, f"topic {n}")) for n, turns in chats for turn in range(turns)]
 
-    measured, unedited = send(gateway(holdout=0.5)), send(gateway(mode="observe"))
+    measured, unedited = send(Gateway("wsgi", holdout=0.5)), send(Gateway("wsgi", mode="observe"))
     truth = sum(
         without.result.cost - each.result.cost
         for each, without in zip(measured, unedited, strict=True)

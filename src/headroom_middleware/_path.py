@@ -10,11 +10,13 @@ from ._apis.routes import Match
 from ._engine import Engine
 from ._memory.in_flight import Flight
 from ._memory.memory import Memory
-from ._model.caller import Headers
+from ._model.api import Api
+from ._model.caller import Caller, Headers
 from ._model.decision import Decision
 from ._model.errors import ErrorAnswer
 from ._model.json import UnreadableError
 from ._model.plan import Written
+from ._model.prompt import Prompt
 from ._model.records import LINK, Writes
 from ._model.repeats import Repeats
 from ._model.report import Report
@@ -37,6 +39,10 @@ from ._stages.remember import remember, revise
 from ._stages.repeats import find_repeats
 from ._stages.requests_to_host import INCLUDE_USAGE, asking_for_usage, headers_to_set
 from ._stages.result import show_decision
+from ._stages.split.cutting import cut_body, is_much_work, split_keys
+from ._stages.split.learning import learn_texts
+from ._stages.split.request import as_allowed, route_of_cut_bodies, with_cuts, with_split_edits
+from ._stages.split.texts import Text, find_texts
 from ._wire import volatile
 from ._wire.work import HeavyError
 from ._wire.writer import write_body
@@ -51,13 +57,14 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
     auth = classify(headers, settings)
     report.auth_mode = auth.mode
     caller = identify(headers, settings, route.path)
-    try:
-        api, prompt = engine.reader.read(body, route, caller, light=on_loop)
-    except HeavyError:
-        yield Offload()
-        api, prompt = engine.reader.read(body, route, caller)
+    api, prompt = yield from _read(engine, body, route, caller, on_loop)
     request = admit(api, prompt, headers, caller, auth, route, settings)
     del body  # the prompt has it, and lets it go once the response starts
+
+    texts: list[Text] = []
+    if request.splits_text:
+        report.stage = "rewrite"
+        request, texts = yield from _split(engine, route, request, on_loop)
 
     if engine.store:
         report.stage = "store"
@@ -67,7 +74,7 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
 
     report.stage = "rewrite"
     decision, flight = yield from _take_off(request, settings, memory, report)
-    request = decision.request
+    request = replace(request, now=decision.request.now)
     try:
         held: ErrorAnswer | None
         repeats = find_repeats(decision, memory.tables)
@@ -87,13 +94,16 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
             decision = _decide(request, Policy(settings, "refused", decision.policy.paused), memory)
             repeats = find_repeats(decision, memory.tables)
             yield _forward(decision, report)
-        request.prompt.body = request.prompt.parsed = b""  # a stream may go on for minutes
 
         if report.accepted:
             report.stage = "remember"
             written = _record(decision, repeats, report, memory, writes)
+            if texts and decision.request.split is request.split:
+                learn_texts(texts, memory.splits, request.now, writes)
     finally:
         memory.in_flight.withdraw(flight)  # only now, so that those who waited find the record
+    request.drop_body()  # a stream may go on for minutes
+    del texts
 
     if not report.accepted:
         if suspicion:
@@ -115,6 +125,36 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
         engine.store.push(writes)
 
 
+def _read(
+    engine: Engine, body: bytes, route: Match, caller: Caller, on_loop: bool
+) -> Generator[Step, Any, tuple[Api, Prompt]]:
+    try:
+        return engine.reader.read(body, route, caller, light=on_loop)
+    except HeavyError:
+        yield Offload()
+        return engine.reader.read(body, route, caller)
+
+
+def _split(
+    engine: Engine, route: Match, request: Request, on_loop: bool
+) -> Generator[Step, Any, tuple[Request, list[Text]]]:
+    """Cut the texts, and read the new body. It comes first, since the keys of all else depend on the blocks."""
+    splits = engine.memory.splits
+    policy = Policy(engine.settings, request.hands_off, engine.memory.pauses.paused(request))
+    texts = find_texts(request, lay_out(request, policy), policy, splits)
+    if on_loop and is_much_work(texts, splits, request.now):
+        yield Offload()
+    if texts and engine.store:
+        splits.refresh((yield Fetch(split_keys(texts, splits, request.now))))
+    if (body := cut_body(request, texts, splits)) is None:
+        return request, texts
+    try:
+        _, prompt = yield from _read(engine, body, route_of_cut_bodies(route), request.caller, on_loop)
+    except UnreadableError:  # the new blocks took it past a limit
+        return request, []
+    return with_cuts(request, prompt, texts), texts
+
+
 def _store_keys(engine: Engine, request: Request) -> list[bytes]:
     """All that a shared store may know about this request."""
     pauses = engine.memory.pauses
@@ -128,7 +168,8 @@ def _store_keys(engine: Engine, request: Request) -> list[bytes]:
 
 
 def _decide(request: Request, policy: Policy, memory: Memory) -> Decision:
-    chain, candidates = lay_out(request, policy), request.prompt.system.findings
+    request = as_allowed(request, policy)
+    chain, candidates = lay_out(request, policy), request.prompt_as_sent.findings
     lines = read_lines(request, memory.tables)
     with memory.lock:
         recall = look_up(request, chain, lines, memory.tables)
@@ -136,6 +177,7 @@ def _decide(request: Request, policy: Policy, memory: Memory) -> Decision:
         findings = memory.steadiness.unsteady(volatile.current(candidates, request.now)) if candidates else ()
         pending_blocks = memory.in_flight.pending_blocks(recall.sought)
     plan = asking_for_usage(decide(request, recall, outlook, policy), request, policy)
+    plan = with_split_edits(plan, request)
     return Decision(request, policy, recall, outlook, plan, findings, pending_blocks)
 
 
@@ -181,6 +223,6 @@ def _record(decision: Decision, repeats: Repeats, report: Report, memory: Memory
             report.pause_scope = memory.pauses.refused(request, report.refused, writes)
         if report.compressed and INCLUDE_USAGE in edits:  # so we cannot hide the usage from the client here
             memory.pauses.pause_for_all(request, INCLUDE_USAGE, writes)
-        if candidates := request.prompt.system.findings:
+        if candidates := request.prompt_as_sent.findings:
             report.unwarned = memory.steadiness.commit(volatile.current(candidates, request.now))
     return written

@@ -131,12 +131,31 @@ def test_every_kind_of_system_prompt_is_scanned(gateway, path, body, where):
     assert (found.path, found.byte_offset) == (where, 0)
 
 
+def places(outcome):
+    return [(found.path, found.byte_offset) for found in outcome.result.findings]
+
+
 @pytest.mark.parametrize("path", PATHS)
-def test_the_conversation_and_the_tools_are_not_scanned(gateway, path):
-    messages = [user(UUID), assistant(UUID), {"role": "system", "content": UUID}, user(UUID)]
-    body = request(path, messages, "Be brief.", tools=[tool(path, "a", description=UUID)])
-    outcome = gateway(accept).post(path, body)
-    assert outcome.attributes["headroom.volatile.count"] == 0
+def test_tool_descriptions_and_the_opening_message_are_scanned_and_later_messages_are_not(gateway, path):
+    messages = [user(f"Run {UUID}"), assistant(UUID), {"role": "system", "content": UUID}, user(UUID)]
+    described = [tool(path, "b"), tool(path, "a", description=f"As of 19:35:52. Takes an id, e.g. {UUID}")]
+    front, opening = gateway(accept), "input[0].content" if path == RESPONSES else "messages[0].content"
+    for turns in (messages, [*messages, assistant("More. " * 200), user("So")]):
+        assert places(front.post(path, request(path, turns, tools=described))) == [("tools[1]", 6), (opening, 4)]
+
+
+def test_a_value_at_the_end_of_the_only_message_is_in_the_right_place(gateway):
+    front, document = gateway(accept), "Tea is a leaf. " * 200
+    assert places(front.post(MESSAGES, request(MESSAGES, [user(f"{document}{UUID}")]))) == []
+    before = request(MESSAGES, [user([text(UUID), text(document)])])
+    assert places(front.post(MESSAGES, before)) == [("messages[0].content[0]", 0)]
+
+
+def test_only_the_ends_of_a_long_opening_are_scanned(gateway):
+    filler = "Tea is a leaf. " * 200
+    turns = [user(f"{UUID} {filler}{UUID} {filler}{UUID}"), assistant("Yes."), user("So")]
+    offsets = [offset for _, offset in places(gateway(accept).post(MESSAGES, request(MESSAGES, turns)))]
+    assert offsets == [0, 2 * len(f"{UUID} {filler}")]
 
 
 def test_findings_reach_the_span_the_counter_and_the_log_redacted_and_the_text_stays(gateway, caplog):

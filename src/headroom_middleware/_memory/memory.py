@@ -6,6 +6,7 @@ from .futile import FutileRetries
 from .in_flight import InFlight
 from .ledger import Ledger
 from .pauses import Pauses
+from .splits import Splits
 from .steadiness import Steadiness
 from .tables import Tables
 
@@ -19,5 +20,6 @@ class Memory:
         self.ledger = Ledger(self.tables.habits)
         self.pauses = Pauses(self.tables.refusals)
         self.futile = FutileRetries()
+        self.splits = Splits()
         self.steadiness = Steadiness()
         self.in_flight = InFlight()

@@ -8,6 +8,13 @@ from .prompt import Prompt
 from .settings import Settings
 
 
+class Split(Struct, frozen=True):
+    """What `split_text` has done to a request."""
+
+    whole: Prompt  # as the client sent it
+    edits: tuple[str, ...]
+
+
 class Request(Struct, frozen=True):
     now: float
     headers: Headers
@@ -26,6 +33,15 @@ class Request(Struct, frozen=True):
     splits_text: bool  # the three settings that a callable may give, as they are for this request
     hold_seconds: float
     completes_markers: bool
+    split: Split | None = None  # if `prompt` is that of a body whose texts we have cut
+
+    @property
+    def prompt_as_sent(self) -> Prompt:
+        return self.split.whole if self.split else self.prompt
+
+    def drop_body(self) -> None:
+        for prompt in (self.prompt, self.prompt_as_sent):
+            prompt.body = prompt.parsed = b""
 
 
 class Policy(Struct, frozen=True):

@@ -11,7 +11,7 @@ from .._model.prompt import SHORT_DIGEST_BYTES
 
 _SHORTEST_STRETCH = 2048
 _STRETCH_GROWTH = 8  # a later one is an eighth of all before it, so that a long text has few
-_EXACT_LINES = 128  # of one stretch; past these, about as many more are marked
+_EXACT_LINES = 64  # of one stretch; past these, about as many more are marked
 _LAST_LINES = 128
 _LABEL = re.compile(rb"[^:=>]{1,32}[:=>]")
 _VISIBLE = regex.compile(r"[^\s\p{Z}\p{Cc}\p{Cf}]")

@@ -7,6 +7,7 @@ from ..._wire.split_lines import LineStart
 from .texts import Text
 
 _FORGOTTEN_AFTER = 24 * 3600
+_WIDEST_SPREAD = 12  # lines; partings that lie further apart show no pattern
 
 
 def guess(text: Text, partings: Partings | None, now: float) -> int | None:
@@ -18,7 +19,8 @@ def guess(text: Text, partings: Partings | None, now: float) -> int | None:
     line = _likeliest(text, others) if others else None
     if line is None:
         return None
-    return max((at for ends in text.stretches for at in ends.offsets.values() if at <= line.offset), default=None)
+    backwards = (at for ends in reversed(text.stretches) for at in reversed(ends.offsets.values()))
+    return next((at for at in backwards if at <= line.offset), None)
 
 
 def _likeliest(text: Text, partings: list[Parting]) -> LineStart | None:
@@ -36,6 +38,9 @@ def _likeliest(text: Text, partings: list[Parting]) -> LineStart | None:
         return by_words
     if text.in_system and len(partings) < 2:  # other applications' system prompts share this slot
         return None
-    if 2 * distance_votes <= len(partings):  # too early loses a few lines, and too late the whole text
-        distance = max(each.lines_after for each in partings)
+    if 2 * distance_votes <= len(partings):
+        distances = sorted(each.lines_after for each in partings)
+        if distances[-1] - distances[0] > _WIDEST_SPREAD:
+            return None
+        distance = distances[-1]  # too early loses a few lines, and too late the whole text
     return next((line for line in text.last_lines if line.lines_after == distance), None)

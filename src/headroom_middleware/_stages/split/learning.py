@@ -18,11 +18,12 @@ _GUESSES_PER_PARTING, _MAX_GUESSES = 16, 128  # so that guessing stops where tex
 def learn_texts(texts: list[Text], splits: Splits, now: float, writes: Writes) -> None:
     for text in texts:
         cuts = fixed_cuts(text, splits, now)
-        # Parse and digest before taking the lock.
-        stretches = text.stretches if cuts is None else []
+        stretches = text.stretches if text.compared else []  # digested before the lock is taken
         with splits.lock:
             if cuts is None:
-                _learn_new(text, stretches, splits, now, writes)
+                splits.put(text.key, Cuts(now, text.offsets), False, writes)
+                if stretches:
+                    _learn_new(text, stretches, splits, now, writes)
             elif now - cuts.sent_at >= REFRESH:
                 splits.put(text.key, Cuts(now, cuts.offsets), True, writes)
             else:
@@ -33,7 +34,6 @@ def _learn_new(text: Text, stretches: list[LineEnds], splits: Splits, now: float
     # Compared anew, since requests that were in flight together did not know of each other.
     likeness = compare(text, splits, now)
     fork, parts_at = likeness.fork, likeness.parts_at
-    splits.put(text.key, Cuts(now, text.offsets), False, writes)
 
     # To part at a fork that was observed is no news, and to go on from another text's end is no parting.
     at_known_fork = fork is not None and fork.basis != "guessed" and parts_at == fork.offsets[-1]

@@ -28,11 +28,13 @@ class Text:
     """One block's. It is parsed only if it is new or has cuts."""
 
     def __init__(self, request: Request, chain: Chain, position: int, finder: TextFinder) -> None:
-        self._account, self._chain, self._finder = request.caller.account.encode(errors="replace"), chain, finder
+        self._account, self.chain, self._finder = request.caller.account.encode(errors="replace"), chain, finder
         self.position, self.block = position, chain.blocks[position]
+        self.size = _size(chain, position)
         self.in_system = position < chain.head
         self.key = b""  # of its cuts
         self.editable = True
+        self.compared = False  # it is new, and is set against earlier texts
         self.offsets: tuple[int, ...] = ()  # where this request cuts it
         self.guess: int | None = None  # the one of those that is a guess of this request's
 
@@ -50,7 +52,7 @@ class Text:
     @cached_property
     def stretches(self) -> list[LineEnds]:
         """They depend on all that precedes the text: behind something that varies, no cut would help."""
-        chain = self._chain
+        chain = self.chain
         root = self._account + chain.prompt.call.salts.tools
         return line_ends(self.content, chain.link(self.position - 1) if self.position else sha256(root).digest())
 
@@ -61,7 +63,7 @@ class Text:
     @cached_property
     def slot(self) -> bytes:
         """The key of its partings: the same place in the same application, as far as the request alone can tell."""
-        chain, prompt = self._chain, self._chain.prompt
+        chain, prompt = self.chain, self.chain.prompt
         where = b"system" if self.in_system else b"%d" % (self.block.message or 0)
         opening = prompt.system.opening[:_APPLICATION_OPENING] if self.position > chain.system_start else b""
         tools = chain.tools.digest if chain.tools else b""
@@ -70,16 +72,16 @@ class Text:
     @property
     def remembered_for(self) -> float:
         """Past this, the provider holds nothing of an earlier request."""
-        return max(LONG_TTL, self._chain.rules.lifetime) + REFRESH
+        return max(LONG_TTL, self.chain.rules.lifetime) + REFRESH
 
     def could_pay(self, offset: int) -> bool:
         """Whether a marker there could reach the provider's minimum."""
-        size = self._chain.size_before(self.position) + offset
-        return offset >= SHORTEST_PIECE and size >= self._chain.rules.minimum * _BYTES_PER_TOKEN
+        size = self.chain.size_before(self.position) + offset
+        return offset >= SHORTEST_PIECE and size >= self.chain.rules.minimum * _BYTES_PER_TOKEN
 
 
 def find_texts(request: Request, chain: Chain, policy: Policy, splits: Splits) -> list[Text]:
-    """None unless this request may be split."""
+    """There are none unless this request may be split."""
     if not will_split(request, chain, policy):
         return []
     prompt, finder = request.prompt, TextFinder(request.api, request.prompt)
@@ -90,7 +92,7 @@ def find_texts(request: Request, chain: Chain, policy: Policy, splits: Splits) -
     texts = []
     for position in _large_blocks(chain):
         text = Text(request, chain, position, finder)
-        if text.could_pay(_size(chain, position)) and (digest := _digest(text, request, splits)):
+        if text.could_pay(text.size) and (digest := _digest(text, request, splits)):
             text.key = sha256(request.caller.account.encode(errors="replace") + digest).digest()[:12]
             text.editable = position not in marked and (may_respell or text.block.carrier == "block")
             texts.append(text)

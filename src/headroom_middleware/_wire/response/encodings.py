@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
-GZIP_OR_ZLIB = 47  # by its header
+_GZIP_OR_ZLIB = 47  # by its header
 PLAIN = ("", "identity")
 
 _BATCH = 4 * 1024  # encoded bytes; a call for each small chunk would cost more than the inflating
@@ -25,7 +25,7 @@ _CORRUPT = "its encoding is corrupt"
 
 class _Gzip:
     def __init__(self, emit: Feed) -> None:
-        self._emit, self._stream = emit, zlib.decompressobj(GZIP_OR_ZLIB)
+        self._emit, self._stream = emit, zlib.decompressobj(_GZIP_OR_ZLIB)
 
     def feed(self, data: bytes) -> None:
         try:
@@ -34,7 +34,7 @@ class _Gzip:
                 self._emit(piece)
                 data = self._stream.unconsumed_tail
                 if self._stream.eof:  # some servers compress each event by itself
-                    data, self._stream = self._stream.unused_data, zlib.decompressobj(GZIP_OR_ZLIB)
+                    data, self._stream = self._stream.unused_data, zlib.decompressobj(_GZIP_OR_ZLIB)
                 if not data and len(piece) < _STEP:
                     return
         except zlib.error:

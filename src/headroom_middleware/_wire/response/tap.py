@@ -8,7 +8,6 @@ from ..._model.usage import Usage
 from .aws import AwsEventStream
 from .document import JsonBody
 from .encodings import DECODERS, PLAIN, Inflater
-from .encodings import GZIP_OR_ZLIB as GZIP_OR_ZLIB
 from .sse import EventStream
 
 

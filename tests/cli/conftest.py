@@ -42,10 +42,12 @@ def command(capsys, monkeypatch):
 
 @pytest.fixture
 def replay(command, tmp_path):
-    def run_on(content, *options, as_json=True):
+    """`clean` is not quick, so whatever is compared with it also shows that --quick changes no other figure."""
+
+    def run_on(content, *options, as_json=True, quick=True):
         path = tmp_path / "traffic.jsonl"
         path.write_bytes(content if isinstance(content, bytes) else jsonl(content).encode())
-        return command("replay", path, *options, *["--json"] * as_json)
+        return command("replay", path, *options, *["--json"] * as_json, *["--quick"] * quick)
 
     return run_on
 

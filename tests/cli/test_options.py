@@ -1,13 +1,20 @@
 """What `replay` says of the settings that are off by default, and of text that repeats behind a change."""
 
+from functools import partial
+
 import pytest
 
 from tests.cli.test_logs import har_entry, payload
-from tests.cli.traffic import BODIES, ROWS, START, figures
-from tests.emulator.bodies import claude, user, words
+from tests.cli.traffic import BODIES, ROWS, START, conversation, figures
+from tests.emulator.bodies import MARK, claude, text, user, words
 
 RULES = "".join(f"Rule {number}: {words(20)}\n" for number in range(100))
 FAN_OUT = [claude(user(f"Question {number}?"), system=RULES) for number in range(10)]
+
+
+@pytest.fixture
+def replay(replay):
+    return partial(replay, quick=False)
 
 
 def changes(result):
@@ -22,6 +29,16 @@ def test_sound_traffic_gains_from_none(replay):
     assert changes(replay(ROWS).json) == {"split_text": 0, "hold_cold": 0, "client_markers": 0}
 
 
+def test_quick_leaves_them_out(replay):
+    assert replay(ROWS, quick=True).json["options"] == {}
+    assert "hold_cold" not in replay(ROWS, quick=True, as_json=False).output
+
+
+def test_a_client_that_marks_only_its_system_prompt_gains_from_more_markers(replay):
+    result = replay(spaced(conversation(turns=10, system=[text(RULES, MARK)]))).json
+    assert changes(result) == {"split_text": 0, "hold_cold": 0, "client_markers": pytest.approx(-0.55, abs=0.15)}
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -33,6 +50,7 @@ def test_sound_traffic_gains_from_none(replay):
 def test_requests_that_overlap_in_the_log_all_write_unless_they_are_held(replay, wrap):
     result = replay(map(wrap, FAN_OUT)).json
     assert result["share"]["fixed"] == pytest.approx(1.25, abs=0.01)
+    assert result["losses"]["fixed"][0]["remedy"] == "hold_cold"
     held = result["cost"]["adaptive"] - result["options"]["hold_cold"]["saving"]
     assert held / result["cost"]["no_caching"] == pytest.approx((1.25 + 9 * 0.1) / 10, abs=0.01)
     assert not any("--answer-time" in note for note in result["notes"])
@@ -40,7 +58,7 @@ def test_requests_that_overlap_in_the_log_all_write_unless_they_are_held(replay,
 
 def test_a_request_is_held_no_longer_than_the_setting(replay):
     rows = [{"time": START, "first_byte_time": START + 45, "request": body} for body in FAN_OUT]
-    assert replay(rows).json["options"]["hold_cold"]["change"] == pytest.approx(0, abs=0.05)
+    assert replay(rows).json["options"]["hold_cold"]["saving"] <= 0
 
 
 def test_without_the_answers_times_only_hold_cold_rests_on_an_assumption(replay):

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 
 from headroom_middleware._cli import calls
-from headroom_middleware._cli.replay import timeline
+from headroom_middleware._cli.replay import timeline, totals
 from headroom_middleware._cli.traffic import documents
 from tests.cli.processes import run, start
 from tests.cli.traffic import BODIES, ROWS, RULES, START, TIMES, conversation, figures, jsonl
@@ -132,7 +132,7 @@ def test_bedrock_and_vertex_take_the_model_from_outside_the_body(replay, wrapper
 
 
 def test_what_is_assumed_of_missing_times_is_said(replay):
-    assert "assumed to come 1 s apart" in replay(BODIES, as_json=False).prose
+    assert "assumed to come 1 s apart" in replay(BODIES[:1], as_json=False).prose
     assert replay(BODIES).json["share"]["fixed"] < 0.6
     assert replay(BODIES, "--gap", "4000").json["share"]["fixed"] == 1.25
     assert not any("assumed" in note for note in replay(ROWS).json["notes"])
@@ -162,6 +162,7 @@ def test_disorder_beyond_the_window_is_reported(replay, monkeypatch):
         ('{"request": "caf\udce9"}', "bad", "not UTF-8"),
         ({"body": json.dumps(BODIES[0])[:50]}, "bad", 'the string in "body" is not JSON'),
         ({"messages": [user("Hello")]}, "bad", 'no "model"'),
+        ({"model": "models/", "contents": []}, "bad", "no route"),
         ({"time": "01/02/2026", "request": BODIES[0]}, "bad", "01/02/2026"),
         ({"time": float("nan"), "request": BODIES[0]}, "bad", "nan"),
         ({"path": "/v1/messages/count_tokens", "request": BODIES[0]}, "not_covered", "token counting"),
@@ -179,7 +180,7 @@ def test_a_skipped_line_is_named_and_spoils_no_other(replay, clean, line, kind, 
     assert (ran.status, ran.errors, skipped["kind"], skipped["count"], skipped["lines"]) == (0, "", kind, 1, [3])
     assert reason in skipped["reason"]
     assert ran.json["cost"] == clean["cost"]
-    assert "Skipped 1 line." in replay(content, as_json=False).output
+    assert "Skipped 1 line." in replay(jsonl([ROWS[0], line]).encode(errors="surrogateescape"), as_json=False).output
 
 
 def test_requests_that_the_middleware_cannot_read_are_billed_as_sent(replay):
@@ -241,11 +242,12 @@ def test_a_file_with_nothing_to_replay_is_trouble(replay, content, message):
     assert message in errors
 
 
-def test_endless_reasons_and_models_make_a_bounded_report(replay):
-    rows = [chat(user("Hello"), model=f"m{number}") for number in range(300)]
+def test_endless_reasons_and_models_make_a_bounded_report(replay, monkeypatch):
+    monkeypatch.setattr(totals, "_MOST_MODELS", 5)
+    rows = [chat(user("Hello"), model=f"m{number}") for number in range(8)]
     result = replay(rows + [{"time": f"day {number}", **rows[0]} for number in range(300)]).json
-    assert len(result["models"]) == 201
-    assert sum(model["requests"] for model in result["models"]) == 300
+    assert len(result["models"]) == 6
+    assert sum(model["requests"] for model in result["models"]) == 8
     assert len(result["skipped"]) == 21
     assert (result["skipped"][-1]["count"], len(result["skipped"][-1]["lines"])) == (280, 100)
 
@@ -254,7 +256,7 @@ def test_memory_does_not_grow_with_the_file(command, tmp_path, monkeypatch):
     monkeypatch.setattr(timeline, "_WINDOW_BYTES", 100_000)
 
     def peak(count):
-        (tmp_path / "log").write_text(jsonl([claude(user(words(10_000)))] * count))
+        (tmp_path / "log").write_text(jsonl([claude(user(words(50_000)))] * count))
         tracemalloc.start()
         try:
             assert command("replay", tmp_path / "log", "--json").json["requests"] == count
@@ -263,7 +265,7 @@ def test_memory_does_not_grow_with_the_file(command, tmp_path, monkeypatch):
             tracemalloc.stop()
 
     peak(1)  # loads the price list
-    assert peak(200) < peak(20) + 2_000_000
+    assert peak(12) < peak(4) + 800_000  # the eight more are 1.6 MB
 
 
 def test_a_live_gateways_settings_are_ignored_and_its_store_left_alone(replay, clean, monkeypatch):
@@ -319,7 +321,7 @@ def test_without_the_extra_it_says_which_to_install():
 
 
 def test_every_recorded_exchange_is_accounted_for(command, shared, recorded):
-    ran = command("replay", shared / "recorded" / "exchanges.jsonl.gz", "--json")
+    ran = command("replay", shared / "recorded" / "exchanges.jsonl.gz", "--json", "--quick")
     skipped = Counter()
     for group in ran.json["skipped"]:
         skipped[group["kind"]] += group["count"]

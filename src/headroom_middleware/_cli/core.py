@@ -14,8 +14,8 @@ from .._model.json import UnreadableError
 from .._model.models import WRITE_PRICES
 from .._model.result import Drift, Result
 from .._model.settings import Settings
-from .._model.steps import Step, Verdict
 from .._model.steps import Forward as Forward
+from .._model.steps import Step, Verdict
 from .._model.steps import Wait as Wait
 from .._settings import load_settings
 from .._stages.caller import identify

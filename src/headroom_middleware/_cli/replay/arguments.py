@@ -35,6 +35,7 @@ def add_command(commands: Commands) -> None:
         metavar="SECONDS",
         help="how long an answer takes to begin, for hold_cold's saving on a log that does not say (default: 1)",
     )
+    replay.add_argument("--quick", action="store_true", help="leave out the optional settings, to take half the time")
     replay.set_defaults(module=".replay.command", extra="cli")
     add_json_flag(replay)
 

@@ -12,6 +12,7 @@ from ..files import STANDARD_INPUT, label, open_source
 from ..messages import Trouble
 from ..terminal import open_console
 from .log import read_log
+from .plans import Plan
 from .report import report
 from .sessions import Sessions
 from .skipped import Skipped
@@ -24,10 +25,9 @@ from .trial import Trial
 def run(arguments: argparse.Namespace) -> int:
     if arguments.traffic == STANDARD_INPUT and sys.stdin.isatty():
         raise Trouble("name a traffic file, or pipe one in")
-    aliases = model_aliases()
-    totals, skipped = Totals(aliases, arguments.answer_time), Skipped()
-    sessions, timeline = Sessions(), Timeline(arguments.gap)
-    trial = Trial(aliases, arguments.answer_time, totals, skipped)
+    plan = Plan(model_aliases(), not arguments.quick, arguments.answer_time)
+    totals, skipped, sessions, timeline = Totals(plan), Skipped(), Sessions(), Timeline(arguments.gap)
+    trial = Trial(plan, totals, skipped)
     with open_source(arguments.traffic) as source, _progress() as progress:
         task = progress.add_task("", total=source.size, requests=0)
         entries = timeline.in_order(sessions.counting(read_log(source.text, skipped)))

@@ -1,5 +1,6 @@
 """The settings that a replay tries, each in an arm of its own."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _HOLD_SECONDS = 30
@@ -23,7 +24,20 @@ OPTIONS = {
     "hold_cold": Option(_HOLD_SECONDS, "overlapping"),
     "client_markers": Option("complete", "adaptive"),
 }
-TRIAL_ARMS: dict[str, dict[str, Any]] = {"overlapping": {}} | {
-    name: {name: each.value} for name, each in OPTIONS.items()
+OPTION_ARMS: dict[str, dict[str, Any]] = {
+    "overlapping": {},
+    **{name: {name: option.value} for name, option in OPTIONS.items()},
 }
 OVERLAPPING_ARMS = ("overlapping", "hold_cold")  # here an answer takes time even if the log does not say how much
+
+
+class Plan(NamedTuple):
+    """What one replay was asked for."""
+
+    aliases: Mapping[str, str]
+    tries_options: bool
+    assumed_wait: float
+
+    @property
+    def arms(self) -> dict[str, dict[str, Any]]:
+        return ARMS | OPTION_ARMS if self.tries_options else ARMS

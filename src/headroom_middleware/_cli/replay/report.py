@@ -35,7 +35,8 @@ def _sections(totals: Totals, skipped: Skipped, timeline: Timeline) -> Iterator[
         + (f" Skipped {counted(left_out, skipped.unit)}." if left_out else "")
     )
     yield from (heading("Modelled input bill"), _overall(totals))
-    yield from (heading("What each optional setting would save, on top of the default"), _options(totals, timeline))
+    if totals.plan.tries_options:
+        yield from (heading("What each optional setting would save"), _options(totals, timeline))
     if len(bills := totals.bills) > 1:
         yield from (heading("By model, as a share of no caching"), _by_model(bills))
     for arm, title in (("as_sent", "as sent"), ("adaptive", "that remain with adaptive placement")):

@@ -30,13 +30,13 @@ def notes(totals: Totals, timeline: Timeline) -> list[str]:
     caveats = [f"{caveat} ({counted(requests, 'request')})" for caveat, requests in totals.caveats.items()]
     overlap = (
         f"The log does not say when the answers to {counted(totals.with_assumed_wait, 'request')} began. The bills "
-        f"assume at once, and hold_cold's saving after {totals.assumed_wait:g} s: see --answer-time."
+        f"assume at once, and hold_cold's saving after {totals.plan.assumed_wait:g} s: see --answer-time."
     )
     return [
         *caveats,
         *timeline.notes(),
         *unread,
-        *([overlap] if totals.with_assumed_wait else []),
+        *([overlap] if totals.with_assumed_wait and totals.plan.tries_options else []),
         *([pricing] if unpriced else []),
         *environment_notes(),
         _METHOD,
@@ -48,12 +48,13 @@ def can_be_modelled(option: str, timeline: Timeline) -> bool:
 
 
 def as_json(totals: Totals, skipped: Skipped, timeline: Timeline) -> Json:
+    options = OPTIONS if totals.plan.tries_options else {}
     return {
         "requests": totals.requests,
         "tokens": totals.tokens,
         **_bill(totals.overall),
         "hit_rate": {arm: round(totals.hit_rate(arm), 4) for arm in ARMS},
-        "options": {name: _option(name, totals.overall, timeline) for name in OPTIONS},
+        "options": {name: _option(name, totals.overall, timeline) for name in options},
         "models": [
             {"model": bill.model, "requests": bill.requests, "tokens": bill.tokens, **_bill(bill)}
             for bill in totals.bills

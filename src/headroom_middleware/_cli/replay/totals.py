@@ -9,7 +9,7 @@ from headroom_middleware import Result
 from ..core import Ending, input_price
 from .arms import Outcome
 from .log import Entry
-from .plans import ARMS, OPTIONS, TRIAL_ARMS
+from .plans import ARMS, OPTION_ARMS, OPTIONS, Plan
 
 NO_CACHING = "no_caching"
 
@@ -25,7 +25,7 @@ class Bill:
     priced: bool
     requests: int = 0
     tokens: int = 0
-    amounts: dict[str, float] = field(default_factory=lambda: dict.fromkeys([NO_CACHING, *ARMS, *TRIAL_ARMS], 0.0))
+    amounts: dict[str, float] = field(default_factory=lambda: dict.fromkeys([NO_CACHING, *ARMS, *OPTION_ARMS], 0.0))
 
     def share(self, arm: str) -> float:
         return self.amounts[arm] / self.amounts[NO_CACHING] if self.amounts[NO_CACHING] else 1.0
@@ -55,8 +55,8 @@ class Loss:
 
 
 class Totals:
-    def __init__(self, aliases: Mapping[str, str], assumed_wait: float) -> None:
-        self._aliases, self.assumed_wait = aliases, assumed_wait
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
         self.requests = 0
         self.with_assumed_wait = 0  # requests that have a time, but none for their answer
         self.tokens = 0
@@ -76,7 +76,7 @@ class Totals:
         price = _input_price(result)
         if result.affinity_key is None:
             self.unread[str(result.skip_reason)] += 1
-            price = price or input_price(self._aliases.get(model, model), usage.prompt_tokens)
+            price = price or input_price(self.plan.aliases.get(model, model), usage.prompt_tokens)
         key = model, price is not None
         if key not in self._bills and len(self._bills) >= _MOST_MODELS:
             key = "(other models)", key[1]

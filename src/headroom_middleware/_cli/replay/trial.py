@@ -1,9 +1,8 @@
 """Send each request through every arm, and count it once all have answered."""
 
-from collections.abc import Mapping
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..calls import Call
 from ..core import OfflineMiddleware
@@ -11,7 +10,7 @@ from ..emulator import Refused
 from ..records import Unreadable
 from .arms import Arm, Job, Outcome
 from .log import Entry
-from .plans import ARMS, OVERLAPPING_ARMS, TRIAL_ARMS
+from .plans import OVERLAPPING_ARMS, Plan
 from .skipped import Skipped
 from .totals import Totals
 
@@ -24,11 +23,10 @@ class _Request(NamedTuple):
 
 
 class Trial:
-    def __init__(self, aliases: Mapping[str, str], assumed_wait: float, totals: Totals, skipped: Skipped) -> None:
-        settings: dict[str, Mapping[str, Any]] = {**ARMS, **TRIAL_ARMS}
+    def __init__(self, plan: Plan, totals: Totals, skipped: Skipped) -> None:
         twin = OfflineMiddleware({})
-        self._arms = {name: Arm(each, aliases, twin) for name, each in settings.items()}
-        self._assumed_wait, self._totals, self._skipped = assumed_wait, totals, skipped
+        self._arms = {name: Arm(settings, plan.aliases, twin) for name, settings in plan.arms.items()}
+        self._assumed_wait, self._totals, self._skipped = plan.assumed_wait, totals, skipped
 
     def send(self, entry: Entry, call: Call, now: float) -> None:
         request = _Request(entry, {})

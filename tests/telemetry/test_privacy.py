@@ -5,11 +5,10 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.conversations import prose, (
+from tests.support.conversations import (
     CLAUDE,
     FORMATS,
     SESSION,
-    SYSTEM,
     TOOLS,
     dialogue,
     document,

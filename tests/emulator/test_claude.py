@@ -103,6 +103,43 @@ def test_a_parameter_loses_its_own_level_and_those_after(serve, change, kept):
     assert serve(body | change, 1).read_tokens // 2000 == kept
 
 
+@pytest.mark.parametrize(
+    ("model", "stated"),
+    [
+        ("claude-sonnet-4-6", {"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}),
+        ("claude-sonnet-5", {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}),
+        ("claude-opus-5-5", {"thinking": {"type": "adaptive"}, "output_config": {"effort": "medium"}}),
+    ],
+)
+def test_stating_a_models_defaults_loses_nothing(serve, model, stated):
+    body = claude(user([text(LONG, MARK)]), model=model)
+    written = serve(body, 0).written_tokens
+    assert serve(body | stated, 1).read_tokens == written > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "hidden"),
+    [("claude-sonnet-4-5", 496), ("claude-sonnet-4-0", 313), ("claude-opus-4-7", 675), ("claude-opus-5", 286)],
+)
+def test_tools_add_one_hidden_prompt(serve, model, hidden):
+    none, one, two = (
+        serve(claude(user("a"), model=model, tools=[{"name": "f"}] * n), 0).prompt_tokens for n in range(3)
+    )
+    assert (one - none) - (two - one) == hidden
+
+
+@pytest.mark.parametrize(
+    ("model", "kept"),
+    [("claude-sonnet-4-5", False), ("claude-opus-4-1", False), ("claude-sonnet-4-6", True), ("claude-opus-4-5", True)],
+)
+def test_a_plain_turn_takes_earlier_thinking_out_on_older_models(serve, model, kept):
+    thinking = {"type": "thinking", "thinking": words(5000), "signature": "A" * 4000}
+    loop = [user("hi"), assistant([thinking, CODE_CALL | {"caller": None}]), user([RESULT])]
+    assert 5000 < serve(claude(*loop, model=model, cache_control=MARK), 0).written_tokens < 5200
+    later = serve(claude(*loop, assistant("done"), user("more"), model=model, cache_control=MARK), 1)
+    assert (later.prompt_tokens > 5000, later.read_tokens > 0) == (kept, kept)
+
+
 def test_a_deferred_tool_is_outside_the_prefix(serve):
     body = claude(user([text(LONG, MARK)]))
     written = serve(body, 0).written_tokens

@@ -49,3 +49,9 @@ def test_places_where_nothing_is_cached(provider, body):
 def test_a_marker_on_a_part_of_a_tool_message_nests_and_is_refused(provider):
     with pytest.raises(Refused, match="may not be specified within"):
         provider.serve("openai_chat", request(user("hi"), CALL, tool_message([text(LONG, MARK)])), 0)
+
+
+def test_a_system_message_after_the_start_leaves_what_is_before_it(provider):
+    written = provider.serve("openai_chat", request(user([text(LONG, MARK)])), 0).written_tokens
+    later = request(user(LONG), assistant("yes"), {"role": "system", "content": "Be brief."}, user([text("a", MARK)]))
+    assert provider.serve("openai_chat", later, 1).read_tokens == written

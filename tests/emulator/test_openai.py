@@ -23,7 +23,7 @@ def developer(content):
 
 
 class TestAutomaticCache:
-    @pytest.mark.parametrize(("model", "price"), [("gpt-4o", 0.5), ("o3-mini", 0.5), ("o3", 0.25), ("gpt-5.5", 0.1)])
+    @pytest.mark.parametrize(("model", "price"), [("gpt-4o", 0.5), ("o3-mini", 0.5), ("o3", 0.25), ("gpt-5.4", 0.1)])
     def test_a_shared_opening_is_read_in_steps_of_128(self, serve, model, price):
         first = serve(chat(user(LONG + "why?"), model=model), 0)
         second = serve(chat(user(LONG + "how?"), model=model), 1)
@@ -35,7 +35,24 @@ class TestAutomaticCache:
         serve(chat(user(words(1000) + LONG)), 0)
         assert serve(chat(user(words(1000) + words(2000, "two"))), 1).read_tokens == 0
 
-    @pytest.mark.parametrize(("fields", "lifetime"), [({"prompt_cache_retention": "in_memory"}, 300), ({}, 86400)])
+    @pytest.mark.parametrize(("model", "read"), [("gpt-5.5", 2048), ("gemini-2.5-flash", 3072), ("gpt-5", 3456)])
+    def test_some_models_read_in_longer_steps(self, serve, model, read):
+        assert [serve(chat(user(words(3500)), model=model), now).read_tokens for now in (0, 1)] == [0, read]
+
+    @pytest.mark.parametrize("model", ["deepseek-chat", "mistral-small-latest", "grok-4.3", "Qwen/Qwen3.5-9B"])
+    def test_other_vendors_read_short_prompts_whatever_the_settings(self, serve, model):
+        serve(chat(user(words(300)), model=model), 0)
+        assert serve(chat(user(words(300)), model=model, response_format={"type": "json_object"}), 1).read_tokens == 256
+
+    @pytest.mark.parametrize(
+        ("fields", "lifetime"),
+        [
+            ({"prompt_cache_retention": "in_memory"}, 300),
+            ({"prompt_cache_retention": "24h"}, 86400),
+            *(({"model": model}, 86400) for model in ("gpt-4.1", "gpt-5", "openai/gpt-5.4")),
+            *(({"model": model}, 300) for model in ("gpt-4o", "o3", "gpt-5-mini", "openai.gpt-5.4", "deepseek-chat")),
+        ],
+    )
     def test_an_idle_entry_expires(self, serve, fields, lifetime):
         body = chat(user(LONG), **fields)
         hits = [serve(body, now).read_tokens > 0 for now in (0, lifetime, 2 * lifetime, 3 * lifetime + 1)]

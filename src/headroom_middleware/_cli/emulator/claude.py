@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from .breakpoint_cache import bill_breakpoints
 from .claude_markers import Placed, marker_lifetimes
-from .models import Terms
+from .models import Terms, default_effort, default_thinking, drops_earlier_thinking
 from .prompt import Prompt
 from .store import Receipt, Store
 from .validation import Json, Refused, as_object, as_objects, as_parts, messages_of
 
 _LOOKBACK = 20
+_THINKING = ("thinking", "redacted_thinking")
 _BILLING_BLOCK = "x-anthropic-billing-header:"
 
 
@@ -19,7 +20,7 @@ def bill_claude(store: Store, body: Json, model: str, terms: Terms, now: float) 
     if is_prewarm(body) and (conflict := _conflict_with_prewarm(body)):
         raise Refused(f"max_tokens: 0 is not supported {conflict}")
     prompt = Prompt(model)
-    markers = marker_lifetimes(list(_lay_out(body, prompt)), body.get("cache_control"), terms.sells_hour)
+    markers = marker_lifetimes(list(_lay_out(body, model, terms, prompt)), body.get("cache_control"), terms.sells_hour)
     in_reach = (
         index
         for marker in markers
@@ -58,12 +59,16 @@ def _is_billing_block(block: Json) -> bool:
     return str(block.get("text")).startswith(_BILLING_BLOCK)
 
 
-def _lay_out(body: Json, prompt: Prompt) -> Iterator[Placed]:
+def _lay_out(body: Json, model: str, terms: Terms, prompt: Prompt) -> Iterator[Placed]:
     """Fill the prompt, and yield every part that could hold a marker."""
 
     def place(role: object, part: Json, path: str) -> Placed:
         bare = {key: value for key, value in part.items() if key != "cache_control"}
-        prompt.append(role, {"type": bare["type"], "text": bare["text"]} if bare.keys() == {"type", "text"} else bare)
+        if bare.keys() == {"type", "text"}:
+            bare = {"type": bare["type"], "text": bare["text"]}
+        if "signature" in bare:
+            prompt.depend_on(bare.pop("signature"))
+        prompt.append(role, bare, terms.tool_prompt_tokens if role == "tool" and not prompt.blocks else 0)
         return Placed(part, path, prompt.last)
 
     for index, tool in enumerate(as_objects(body.get("tools"), "tools")):
@@ -76,9 +81,22 @@ def _lay_out(body: Json, prompt: Prompt) -> Iterator[Placed]:
         yield place("system", block, f"system.{index}")
 
     history = list(_history(body))
-    prompt.depend_on(*_message_settings(body), any(_shows_image(block) for _, block, _ in history))
-    for role, block, path in history:
-        yield place(role, block, path)
+    prompt.depend_on(*_message_settings(body, model), any(_shows_image(block) for _, block, _ in history))
+    thinking_kept_from = _latest_plain_turn(body) if drops_earlier_thinking(model) else 0
+    for index, (role, block, path) in enumerate(history):
+        is_dropped = index < thinking_kept_from and block.get("type") in _THINKING
+        yield Placed(block, path, prompt.last) if is_dropped else place(role, block, path)
+
+
+def _latest_plain_turn(body: Json) -> int:
+    """How many blocks of the history come before the last user message that holds no tool result."""
+    blocks = latest = 0
+    for message in messages_of(body):
+        parts = as_parts(message.get("content"), "messages.content")
+        if message.get("role") == "user" and not any(part.get("type") == "tool_result" for part in parts):
+            latest = blocks
+        blocks += len(parts)
+    return latest
 
 
 def _history(body: Json) -> Iterator[tuple[object, Json, str]]:
@@ -90,13 +108,13 @@ def _history(body: Json) -> Iterator[tuple[object, Json, str]]:
             yield message.get("role"), block, f"{path}.{index}"
 
 
-def _message_settings(body: Json) -> tuple[object, ...]:
+def _message_settings(body: Json, model: str) -> tuple[object, ...]:
     """Parameters whose change loses the cached messages. Stating a default is the same as omitting it."""
     output = as_object(body.get("output_config"), "output_config")
     return (
         body.get("tool_choice") or {"type": "auto"},
-        body.get("thinking") or {"type": "disabled"},
-        output.get("effort") or "high",
+        body.get("thinking") or {"type": default_thinking(model)},
+        output.get("effort") or default_effort(model),
         output.get("format"),
     )
 

@@ -10,7 +10,7 @@ def to_messages_request(chat: Json) -> Json:
     messages: list[Json] = []
     for index, message in enumerate(messages_of(chat)):
         path, role = f"messages.{index}", message.get("role")
-        if role in ("system", "developer"):
+        if role in ("system", "developer") and not messages:  # a later one stays where it is
             system += _content(message, path)
         elif role in ("tool", "function"):
             _extend(messages, "user", [_tool_result(message, path)])

@@ -8,6 +8,7 @@ from .validation import Json, Refused, as_object, as_objects, messages_of
 
 _POINT = "cachePoint"
 _NOVA_TERMS = Terms(1000, 0.25, sells_hour=False, surcharges_writes=False)
+_CLAUDES_NAMES = {"reasoningContent": "thinking", "toolResult": "tool_result"}
 _REMOVE_IT = "Please remove the invalid cache point and try again."
 
 
@@ -52,7 +53,8 @@ def _block(element: Json, path: str) -> Json:
         raise Refused(f"{path}.toolResult.content: a ToolResultContentBlock cannot be a {_POINT}.")
     if "cache_control" in element:
         raise _extraneous("cache_control", path)
-    return {"type": next(iter(element), None), **element}
+    kind = next(iter(element), "")
+    return {"type": _CLAUDES_NAMES.get(kind, kind), **element}
 
 
 def _marker(point: object, path: str, model: str) -> Json:

@@ -15,7 +15,11 @@ _UNREAD_TAIL_FROM_GEMINI_4 = 2050
 
 def bill_gemini(store: Store, body: Json, model: str, now: float) -> Receipt:
     _refuse_foreign_fields(body)
-    prompt, terms = _lay_out(_in_camel_case(body), model), gemini_terms(model)
+    return bill_implicit(store, _lay_out(_in_camel_case(body), model), model, now)
+
+
+def bill_implicit(store: Store, prompt: Prompt, model: str, now: float) -> Receipt:
+    terms = gemini_terms(model)
     if terms is None:
         return Receipt(Usage(prompt.tokens, 0, {}, prompt.tokens), [], now)
     unread_tail = _UNREAD_TAIL_FROM_GEMINI_4 if gemini_version(model) >= (4, 0) else 0

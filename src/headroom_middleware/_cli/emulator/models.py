@@ -1,7 +1,7 @@
 """What differs between models. Prices are multiples of the model's plain input price."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 Version = tuple[int, int]
 
@@ -11,14 +11,19 @@ _CLAUDE_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d{1,2})(?:[-.](\d{1,2}))?(?!
 _GPT_VERSION = re.compile(r"gpt-(\d)(?:\.(\d{1,2}))?(?!\d)")
 _GEMINI_VERSION = re.compile(r"gemini-(\d)(?:\.(\d{1,2}))?(?!\d)")
 _QUARTER_PRICE_READS = re.compile(r"gpt-4\.1|\bo3(?!-mini)|\bo4-mini")
+_EXTENDED_RETENTION = re.compile(r"(?<!openai\.)gpt-(?:4\.1|5)(?!.*-(?:mini|nano))")  # Bedrock's have none
+_OTHER_VENDORS = re.compile(r"deepseek|grok|[a-z]stral|pixtral|qwen|glm|kimi|llama|gpt-oss")
+_GEMINI_STEP_TOKENS = 1024  # not documented; recorded reads stop up to this far short of the shared text
 
 
 @dataclass(frozen=True, slots=True)
 class Terms:
     minimum_tokens: int
     read_price: float
+    step_tokens: int = 128  # an automatic cache reads multiples of this
     sells_hour: bool = True
     surcharges_writes: bool = True
+    tool_prompt_tokens: int = 0  # of the instructions that the provider adds to a request with tools
 
 
 def is_claude(model: str) -> bool:
@@ -35,9 +40,47 @@ def claude_version(model: str) -> Version | None:
 
 def claude_terms(model: str) -> Terms:
     """A model newer than these rules gets its family's latest terms, and an unknown one the commonest."""
-    name = model.lower()
-    family = found[0] if (found := _CLAUDE_FAMILY.search(name)) else None
-    version = claude_version(name) or (0, 0)
+    family, version = _claude_family(model), claude_version(model) or (0, 0)
+    return replace(_claude_cache_terms(family, version), tool_prompt_tokens=_tool_prompt_tokens(family, version))
+
+
+def drops_earlier_thinking(model: str) -> bool:
+    """Whether a plain user turn takes the thinking before it out of the prompt."""
+    version = claude_version(model)
+    return version is not None and version < ((4, 5) if _claude_family(model) == "opus" else (4, 6))
+
+
+def default_thinking(model: str) -> str:
+    return (
+        "adaptive" if _claude_family(model) != "haiku" and (claude_version(model) or (0, 0)) >= (5, 0) else "disabled"
+    )
+
+
+def default_effort(model: str) -> str:
+    return "medium" if (_claude_family(model), claude_version(model)) == ("opus", (5, 5)) else "high"
+
+
+def _claude_family(model: str) -> str | None:
+    return found[0] if (found := _CLAUDE_FAMILY.search(model.lower())) else None
+
+
+def _tool_prompt_tokens(family: str | None, version: Version) -> int:
+    match family, version:
+        case "opus", (4, 7):
+            return 675
+        case _, (4, 5) | (4, 6):
+            return 496
+        case "sonnet", _ if version >= (5, 0):
+            return 354
+        case _ if version >= (4, 8):
+            return 286
+        case "haiku", _:
+            return 264
+        case _:
+            return 313
+
+
+def _claude_cache_terms(family: str | None, version: Version) -> Terms:
     match family:
         case "fable" | "mythos" if version >= (5, 1):
             return Terms(512, 0.025)
@@ -59,13 +102,27 @@ def gpt_version(model: str) -> Version:
     return _version(_GPT_VERSION, model.lower()) or (0, 0)
 
 
+def has_extended_retention(model: str) -> bool:
+    return bool(_EXTENDED_RETENTION.search(model.lower()))
+
+
+def is_other_vendors(model: str) -> bool:
+    return bool(_OTHER_VENDORS.search(model.lower()))
+
+
+def is_gemini(model: str) -> bool:
+    return "gemini" in model.lower()
+
+
 def openai_terms(model: str) -> Terms:
     """Other vendors' models, which reach us in OpenAI's format, get OpenAI's smallest discount."""
     version = gpt_version(model)
+    if is_other_vendors(model):
+        return Terms(128, 0.5)
     if version >= (6, 1):
         return Terms(1024, 0.05)
     if version >= (5, 0):
-        return Terms(1024, 0.1)
+        return Terms(1024, 0.1, step_tokens=2048 if version == (5, 5) else 128)
     return Terms(1024, 0.25 if _QUARTER_PRICE_READS.search(model.lower()) else 0.5)
 
 
@@ -78,10 +135,10 @@ def gemini_terms(model: str) -> Terms | None:
     """None before Gemini 2.5, which brought implicit caching."""
     version = gemini_version(model)
     if version >= (4, 0):
-        return Terms(4096, 0.05)
+        return Terms(4096, 0.05, _GEMINI_STEP_TOKENS)
     if version >= (3, 0):
-        return Terms(4096, 0.1)
-    return Terms(2048, 0.1) if version >= (2, 5) else None
+        return Terms(4096, 0.1, _GEMINI_STEP_TOKENS)
+    return Terms(2048, 0.1, _GEMINI_STEP_TOKENS) if version >= (2, 5) else None
 
 
 def _version(pattern: re.Pattern[str], name: str) -> Version | None:

@@ -1,8 +1,9 @@
-"""OpenAI's two caches: the automatic one, and the one with breakpoints that came with GPT-5.6."""
+"""OpenAI's formats, and its two caches: the automatic one, and the one with breakpoints that came with GPT-5.6."""
 
 from .automatic_cache import bill_automatic
 from .breakpoint_cache import FIVE_MINUTES, HALF_HOUR, TWELVE_HOURS, bill_breakpoints
-from .models import gpt_version, openai_terms
+from .gemini import bill_implicit
+from .models import gpt_version, has_extended_retention, is_gemini, openai_terms
 from .openai_prompt import OpenAIPrompt, chat_prompt, responses_prompt
 from .store import Receipt, Store
 from .validation import Json, Refused, as_object
@@ -16,10 +17,11 @@ _EARLIER_MESSAGES = 20
 def bill_openai(store: Store, body: Json, model: str, now: float, *, responses: bool) -> Receipt:
     key, terms = _cache_key(body), openai_terms(model)
     lay_out = responses_prompt if responses else chat_prompt
+    if is_gemini(model):
+        return bill_implicit(store, lay_out(body, model, None), model, now)
     if gpt_version(model) < (5, 6):
         # Here a key only steers routing, and the emulator is a single machine.
-        lifetime = FIVE_MINUTES if body.get("prompt_cache_retention") == "in_memory" else _DAY
-        return bill_automatic(store, lay_out(body, model, None), terms, now, lifetime=lifetime)
+        return bill_automatic(store, lay_out(body, model, None), terms, now, lifetime=_retention(body, model))
 
     options = as_object(body.get("prompt_cache_options"), "prompt_cache_options")
     prompt = lay_out(body, model, key)
@@ -32,6 +34,12 @@ def bill_openai(store: Store, body: Json, model: str, now: float, *, responses: 
         if prompt.developer_end is not None:
             look_at.append(prompt.developer_end)
     return bill_breakpoints(store, prompt, terms, now, write_at=write_at, look_at=look_at)
+
+
+def _retention(body: Json, model: str) -> int:
+    """The default is that of an account without zero data retention."""
+    default = "24h" if has_extended_retention(model) else "in_memory"
+    return _DAY if (body.get("prompt_cache_retention") or default) == "24h" else FIVE_MINUTES
 
 
 def _implicit_breakpoint(prompt: OpenAIPrompt) -> list[int]:

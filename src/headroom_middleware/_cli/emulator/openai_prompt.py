@@ -1,6 +1,6 @@
 """How a Chat Completions or Responses request becomes a prompt."""
 
-from .models import gpt_version
+from .models import gpt_version, is_other_vendors
 from .prompt import Prompt
 from .validation import Json, Refused, as_object, as_objects, as_parts, messages_of
 
@@ -58,10 +58,18 @@ class OpenAIPrompt(Prompt):
             self.breakpoints.append(self.last)
 
 
-def chat_prompt(body: Json, model: str, partition: object) -> OpenAIPrompt:
-    settings = (body.get(name) for name in ("response_format", "reasoning_effort", "verbosity"))
-    prompt = OpenAIPrompt(model, partition, body.get("parallel_tool_calls") is not False, *settings)
+def _opening(body: Json, model: str, partition: object, settings: list[object]) -> OpenAIPrompt:
+    """OpenAI writes the settings into its prompt. Other vendors were recorded reading on after they changed."""
+    in_prompt = [] if is_other_vendors(model) else [body.get("parallel_tool_calls") is not False, *settings]
+    prompt = OpenAIPrompt(model, partition, *in_prompt)
     prompt.append_tools(body)
+    return prompt
+
+
+def chat_prompt(body: Json, model: str, partition: object) -> OpenAIPrompt:
+    prompt = _opening(
+        body, model, partition, [body.get(name) for name in ("response_format", "reasoning_effort", "verbosity")]
+    )
     for index, message in enumerate(messages_of(body)):
         prompt.append_message(message, f"messages[{index}]")
     return prompt
@@ -69,9 +77,8 @@ def chat_prompt(body: Json, model: str, partition: object) -> OpenAIPrompt:
 
 def responses_prompt(body: Json, model: str, partition: object) -> OpenAIPrompt:
     text, reasoning = as_object(body.get("text"), "text"), as_object(body.get("reasoning"), "reasoning")
-    settings = text.get("format"), reasoning.get("effort"), text.get("verbosity")
-    prompt = OpenAIPrompt(model, partition, body.get("parallel_tool_calls") is not False, *settings)
-    prompt.append_tools(body)
+    settings = [text.get("format"), reasoning.get("effort"), text.get("verbosity"), body.get("context_management")]
+    prompt = _opening(body, model, partition, settings)
 
     instructions, items = body.get("instructions"), body.get("input")
     instructions_come_last = gpt_version(model) >= (6, 2)

@@ -39,12 +39,13 @@ class Prompt:
         """Tie every later block to settings that cost no tokens."""
         self._chain.update(json.dumps(settings, sort_keys=True).encode())
 
-    def append(self, role: object, content: object) -> None:
-        """Add a block. The order of keys in `content` is part of its identity."""
+    def append(self, role: object, content: object, hidden_tokens: int = 0) -> None:
+        """Add a block, with the tokens that the provider puts before it. The order of its keys is part of it."""
         encoded = json.dumps([role, content], ensure_ascii=False).encode(errors="surrogatepass")
         text = _LARGE_ATTACHMENT.sub(_stand_in, encoded)
         self._chain.update(text)
-        self.blocks.append(Block(text, self._chain.digest(), self.tokens, self.tokens + len(text) // BYTES_PER_TOKEN))
+        end = self.tokens + hidden_tokens + len(text) // BYTES_PER_TOKEN
+        self.blocks.append(Block(text, self._chain.digest(), self.tokens, end))
 
 
 def _stand_in(attachment: re.Match[bytes]) -> bytes:

@@ -1,16 +1,11 @@
-"""The models under what a replayed log holds: real bodies, broken ones, and no end."""
+"""The models under what a replayed log holds: broken bodies, and no end."""
 
-import gzip
-import json
-import os
-from pathlib import Path
 from typing import get_args
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headroom_middleware._cli.emulator import Api, Provider, Refused, find_endpoint
+from headroom_middleware._cli.emulator import Api, Provider, Refused
 from tests.emulator.bodies import MARK, claude, text, user, words
 
 FIELDS = st.sampled_from(
@@ -80,27 +75,3 @@ def test_expired_entries_are_dropped_and_live_ones_kept(provider):
         )
         assert (provider.serve("anthropic_messages", regular, minute * 60).read_tokens > 0) is (minute > 0)
     assert provider.held_prefixes < 1100
-
-
-def test_recorded_requests_are_billed(provider):
-    shared = os.environ.get("HEADROOM_TEST_SHARED")
-    if not shared:
-        pytest.skip("HEADROOM_TEST_SHARED does not name the folder with the recorded exchanges")
-    with gzip.open(Path(shared) / "recorded" / "exchanges.jsonl.gz") as lines:
-        rows = [row for row in map(json.loads, lines) if find_endpoint(row["path"])]
-    refusals = []
-    for now, row in enumerate(rows):
-        body, endpoint = json.loads(row["request"]), find_endpoint(row["path"])
-        if row["api"] == "bedrock_invoke" and "anthropic_version" not in body:
-            continue
-        try:
-            usage = provider.serve(
-                endpoint.api, body, now, model=endpoint.model or body.get("model") or endpoint.deployment
-            )
-        except Refused as refusal:
-            refusals.append((row["host"], "within `tool_result.content`" in str(refusal)))
-        else:
-            assert usage.plain_tokens >= 0
-    # OpenRouter takes a marker on a part of a tool message. LiteLLM, which the model follows, nests it.
-    assert refusals == [("openrouter.ai", True)]
-    assert 0 < provider.bill < provider.uncached

@@ -7,9 +7,11 @@ import sys
 from tests.load.checks import Checks
 from tests.load.floods import floods
 from tests.load.gateways import SERVERS, faults, steady
+from tests.load.hardships import HARDSHIPS, bills_with_a_full_store
 from tests.support.redis import HOW_TO_ENABLE, VARIABLE
 
-PARTS = ("steady", "faults", "floods")
+ON_SERVERS = {"steady": steady, "faults": faults, **HARDSHIPS}
+PARTS = (*ON_SERVERS, "floods")
 
 
 def main():
@@ -20,6 +22,9 @@ def main():
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS), help="where to run it")
     parser.add_argument("--requests", type=int, default=50_000, help="for each server, in the steady part")
     parser.add_argument("--faulty-requests", type=int, default=5000, help="for each server, in the faults part")
+    parser.add_argument("--hard-requests", type=int, default=2000, help=f"for each server, in {', '.join(HARDSHIPS)}")
+    parser.add_argument("--stalled", type=int, default=6, help="uploads of 60 MiB")
+    parser.add_argument("--rejected", type=int, default=300, help="requests of 1 MiB, alone and again beside others")
     parser.add_argument("--streams", type=int, default=200, help="requests at once")
     parser.add_argument("--conversations", type=int, default=200_000, help="in the first flood")
     parser.add_argument("--toolboxes", type=int, default=10_000, help="in the second flood")
@@ -27,14 +32,16 @@ def main():
     options = parser.parse_args()
     if options.requests < 2 * options.streams:
         parser.error("--requests must be at least twice --streams")
-    if {"steady", "faults"} & set(options.parts) and not os.environ.get(VARIABLE):
+    if ON_SERVERS.keys() & set(options.parts) and not os.environ.get(VARIABLE):
         parser.error(HOW_TO_ENABLE)
 
     checks = Checks()
-    for part in (steady, faults):
-        if part.__name__ in options.parts:
+    for name, part in ON_SERVERS.items():
+        if name in options.parts:
             for server in options.servers:
                 part(server, options, checks)
+    if "unwritable" in options.parts:
+        bills_with_a_full_store(checks)
     if "floods" in options.parts:
         floods(options, checks)
     print(f"\n{checks.failed} checks failed" if checks.failed else "\nEvery check passed")

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from tests.load import traffic
 
 COMPLETE, LEFT = "complete and identical", "left midway"
-_TIMEOUT = 90
+TIMEOUT = 90
 
 
 def drive(url, numbers, lanes, deadline, headers=lambda number: {}, midway=()):
@@ -32,18 +32,38 @@ def drive(url, numbers, lanes, deadline, headers=lambda number: {}, midway=()):
     return endings
 
 
-def _send(address, number, extra):
-    path, session, body = traffic.request(number)
+def request_headers(number, extra):
+    session = traffic.request(number)[1]
+    usual = {"content-type": "application/json", "x-api-key": "sk-test", "x-session-id": session}
+    return usual | {"x-number": str(number)} | extra
+
+
+def ending_of(connection, number):
     pieces = traffic.answer(number)
-    headers = {"content-type": "application/json", "x-api-key": "sk-test", "x-session-id": session, **extra}
+    with connection.getresponse() as response:
+        if response.status != 200:
+            return f"status {response.status} {response.read(120)}"
+        if traffic.leaves(number):
+            return LEFT if response.read(len(pieces[0])) == pieces[0] else "bytes differ"
+        return COMPLETE if response.read() == b"".join(pieces) else "bytes differ"
+
+
+def send_rejected(url, number):
+    """Send a request with a long string, under a key of its own that the upstream rejects. Return the status."""
+    path, body = traffic.with_a_long_string(number)
+    headers = {"content-type": "application/json", "x-api-key": f"sk-wrong-{number}", "x-upstream": "rejects"}
+    with closing(HTTPConnection(urlsplit(url).netloc, timeout=TIMEOUT)) as connection:
+        connection.request("POST", path, body, headers)
+        with connection.getresponse() as response:
+            response.read()
+            return response.status
+
+
+def _send(address, number, extra):
+    path, _, body = traffic.request(number)
     try:
-        with closing(HTTPConnection(address, timeout=_TIMEOUT)) as connection:
-            connection.request("POST", path, body, headers | {"x-number": str(number)})
-            with connection.getresponse() as response:
-                if response.status != 200:
-                    return f"status {response.status} {response.read(120)}"
-                if traffic.leaves(number):
-                    return LEFT if response.read(len(pieces[0])) == pieces[0] else "bytes differ"
-                return COMPLETE if response.read() == b"".join(pieces) else "bytes differ"
+        with closing(HTTPConnection(address, timeout=TIMEOUT)) as connection:
+            connection.request("POST", path, body, request_headers(number, extra))
+            return ending_of(connection, number)
     except (OSError, HTTPException) as error:
         return type(error).__name__

@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import re
 import socket
 import sys
 import tempfile
@@ -30,6 +32,7 @@ SERVERS = {
 # What one idle worker may keep.
 _UPSTREAM_SOCKETS = 20  # the FastAPI example's pool; the Flask one keeps one for each thread
 _STORE_SOCKETS = _STORE_THREADS = 17
+_LOOP_THREADS = min(32, os.cpu_count() + 4)  # the event loop's own pool, in which large bodies are read
 _OTHER_THREADS = {"MainThread", "load-report", "OtelBatchSpanRecordProcessor", "OtelPeriodicExportingMetricReader"}
 
 
@@ -70,17 +73,24 @@ class Run:
     def send(self, numbers, **how):
         started, self.sent = time.monotonic(), self.sent + len(numbers)
         endings = drive(self.url, numbers, self.options.streams, self.deadline, **how)
-        seen = f"{dict(endings)} in {time.monotonic() - started:.0f} s"
-        self.checks.expect(endings.keys() <= {COMPLETE, LEFT}, f"none of {len(numbers):,} requests fails", seen)
+        self.expect_no_failure(
+            endings, f"none of {len(numbers):,} requests fails, in {time.monotonic() - started:.0f} s"
+        )
         return endings
+
+    def expect_no_failure(self, endings, claim):
+        self.checks.expect(endings.keys() <= {COMPLETE, LEFT}, claim, dict(endings))
+
+    def memory(self):
+        return {pid: psutil.Process(pid).memory_info().rss for pid in self.workers()}
 
     def leaks(self):
         found = Counter({"open streams upstream": self.upstream_counts()["open"]})
         for pid, worker in self.workers().items():
             # The server's own task, and its lifespan's.
             found["tasks"] += max(0, worker["tasks"] - 2)
-            pools = Counter(name.split("-")[0] for name in worker["threads"] if name not in _OTHER_THREADS)
-            pools -= Counter(headroom=_STORE_THREADS, ThreadPoolExecutor=self.options.streams)
+            pools = Counter(re.split("[-_]", name)[0] for name in worker["threads"] if name not in _OTHER_THREADS)
+            pools -= Counter(headroom=_STORE_THREADS, asyncio=_LOOP_THREADS, ThreadPoolExecutor=self.options.streams)
             found.update({f"{name} threads": count for name, count in pools.items()})
             found["probe threads"] += worker["threads"].count("headroom-store-probe")
             connections = psutil.Process(pid).net_connections("tcp")
@@ -113,7 +123,7 @@ class Run:
 
 
 @contextmanager
-def _running(server, options, checks, env):
+def running(server, options, checks, env):
     example, command = SERVERS[server]
     upstream_command = f"{_UVICORN} --lifespan off --timeout-keep-alive 3600 tests.load.upstream:app"
     with RedisServer() as store, tempfile.TemporaryDirectory() as reports, _serve(upstream_command, checks) as upstream:
@@ -125,7 +135,7 @@ def _running(server, options, checks, env):
 
 def steady(server, options, checks):
     checks.heading(f"{server}: {options.requests:,} requests, {options.streams} at once")
-    with _running(server, options, checks, {}) as run:
+    with running(server, options, checks, {}) as run:
         # The first are all streams, which the upstream holds until every one is open.
         first = [n for n in range(2 * options.streams) if traffic.streams(n) and not traffic.leaves(n)]
         first = first[: options.streams]
@@ -152,7 +162,7 @@ def faults(server, options, checks):
             "OTEL_BSP_SCHEDULE_DELAY": "500",
             "OTEL_METRIC_EXPORT_INTERVAL": "2000",
         }
-        with _running(server, options, checks, env) as run:
+        with running(server, options, checks, env) as run:
             store = run.store
             run.send(
                 range(options.faulty_requests),

@@ -4,7 +4,7 @@ import json
 import random
 from functools import lru_cache
 
-from tests.support.harness import CHAT, MESSAGES
+from tests.support.harness import CHAT, MESSAGES, RESPONSES
 
 CONVERSATIONS = 300  # open at any time
 TURNS = 6
@@ -43,6 +43,30 @@ def request(number):
         tools = [{"type": "function", "function": {"name": name, "parameters": _SCHEMA}} for name in names]
         body |= {"model": "gpt-5", "tools": tools, "messages": [{"role": "system", "content": system}, *messages]}
     return MESSAGES if _is_claude(number) else CHAT, session, json.dumps(body).encode()
+
+
+def with_a_long_string(number):
+    """Return the path and body of a request in which one string, new each time, has 1 MiB."""
+    long, hello = f"{number} ".ljust(2**20, "x"), {"role": "user", "content": "Hello"}
+    claude, gpt = {"model": "claude-sonnet-4-5", "max_tokens": 64, "messages": [hello]}, {"model": "gpt-5"}
+    call = {"type": "tool_use", "id": long, "name": "search", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": long, "content": "None"}
+    requests = [
+        (MESSAGES, claude | {"messages": [{"role": long, "content": "user"}]}),
+        (MESSAGES, claude | {"model": long}),
+        (MESSAGES, claude | {"system": long}),
+        (MESSAGES, claude | {"metadata": {"user_id": long}}),
+        (MESSAGES, claude | {"tools": [{"name": long, "input_schema": _SCHEMA}]}),
+        (MESSAGES, claude | {"tool_choice": {"type": "tool", "name": long}}),
+        (MESSAGES, claude | {"messages": [hello, {"role": "assistant", "content": [call]}]}),
+        (MESSAGES, claude | {"messages": [{"role": "user", "content": [result]}]}),
+        (CHAT, gpt | {"messages": [hello, {"role": "tool", "tool_call_id": long, "content": "None"}]}),
+        (CHAT, gpt | {"messages": [hello], "prompt_cache_key": long}),
+        (RESPONSES, gpt | {"input": "Hello", "previous_response_id": long}),
+        (RESPONSES, gpt | {"input": [{"type": "function_call_output", "call_id": long, "output": "None"}]}),
+    ]
+    path, body = requests[number % len(requests)]
+    return path, json.dumps(body).encode()
 
 
 @lru_cache(1024)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import Counter
 
 from tests.load import traffic
@@ -9,10 +10,18 @@ from tests.support.meaning import assert_same_meaning
 
 _PAUSE = 0.01  # between the pieces of a stream
 _GATHER_TIMEOUT = 60
+_REFUSALS = [
+    (400, b'{"message": "Malformed input request, please reformat your input and try again."}'),
+    (403, b'{"message": "You invoked an unsupported model or your request did not allow prompt caching."}'),
+    (422, '{"detail": "Requête non valide"}'.encode()),
+]
 
 
 class Upstream:
-    """`GET /N` returns the counts so far, and holds the next streams until N are open at once."""
+    """`GET /N` returns the counts so far, and holds the next streams until N are open at once.
+
+    With the header `x-upstream` it `rejects` a request's key, or `refuses` a request that has a cache field.
+    """
 
     def __init__(self):
         self._open = 0
@@ -22,20 +31,29 @@ class Upstream:
         self._counts, self._wanted, self._gathered = Counter(), wanted, asyncio.Event()
 
     async def __call__(self, scope, receive, send):
-        body, more = b"", True
+        body, more = bytearray(), True
         while more:
             message = await receive()
-            body, more = body + message.get("body", b""), message.get("more_body")
+            body += message.get("body", b"")
+            more = message.get("more_body")
         if scope["method"] == "GET":
             await _send_whole(send, 200, json.dumps({**self._counts, "open": self._open}).encode())
             if wanted := scope["path"][1:]:
                 self._reset(int(wanted))
             return
-        number = int(dict(scope["headers"])[b"x-number"])
+        headers = dict(scope["headers"])
+        if headers.get(b"x-upstream") == b"rejects":
+            self._counts.update(requests=1)
+            await _send_whole(send, 401, b'{"error": {"message": "Invalid key"}}')
+            return
+        number = int(headers[b"x-number"])
         sent = traffic.request(number)[2]
         self._counts.update(requests=1, edited=body != sent)
-        if not _same_meaning(sent, body):
+        if not _same_meaning(sent, bytes(body)):
             await _send_whole(send, 409, b"{}")
+        elif headers.get(b"x-upstream") == b"refuses" and re.search(rb"cache_control|prompt_cache_key", body):
+            self._counts.update(refused=1)
+            await _send_whole(send, *_REFUSALS[number // 3 % len(_REFUSALS)])
         elif not traffic.streams(number):
             await _send_whole(send, 200, *traffic.answer(number))
         else:

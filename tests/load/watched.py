@@ -44,6 +44,8 @@ class _SpanCounter(SpanProcessor):
             kinds = span.attributes.get("headroom.error.types", ())
             stages = span.attributes.get("headroom.error.stages", ())
             _count("spans ended", *(f"error {kind} in {stage}" for kind, stage in zip(kinds, stages, strict=True)))
+            if reason := span.attributes.get("headroom.skip.reason"):
+                _count(f"skipped {reason}")
             if "gen_ai.usage.output_tokens" in span.attributes:
                 _count("spans with usage")
 

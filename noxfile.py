@@ -9,7 +9,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = ".[auto,check,demo,redis,serve]"
 LITELLM_VERSION = ">=1.108"  # so that a conflict of dependencies fails, and does not pick an ancient one
-PYTEST = ("pytest", "--numprocesses", "auto", "--maxprocesses", "4")
+PYTEST = ("pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadfile")
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -83,6 +83,13 @@ def bench_report(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_serve(session: nox.Session) -> None:
+    """Send 200 streams at once through the bare proxy, serve and LiteLLM's proxy."""
+    session.install("-e", ".[demo,serve]", f"litellm[proxy]{LITELLM_VERSION}", "psutil")
+    session.run("python", "-m", "tests.benchmarks.serve")
+
+
+@nox.session
 def placement(session: nox.Session) -> None:
     """Print the modelled bill of each workload."""
     install_for_tests(session)
@@ -107,7 +114,7 @@ def fuzz(session: nox.Session) -> None:
 def litellm(session: nox.Session) -> None:
     """Test the middleware inside a real LiteLLM proxy."""
     session.install("-e", ".[demo]", f"litellm[proxy]{LITELLM_VERSION}", "anthropic", "hypothesis", "pytest")
-    session.run("pytest", "tests/optional/test_litellm.py", *session.posargs)
+    session.run("pytest", "tests/optional", *session.posargs)
 
 
 @nox.session

@@ -34,6 +34,20 @@ def test_quick_leaves_them_out(replay):
     assert "hold_cold" not in replay(ROWS, quick=True, as_json=False).output
 
 
+def test_a_name_at_the_end_of_the_system_prompt_is_placed_and_won_back_by_split_text(replay):
+    rows = spaced(claude(user(f"Question {n}?"), system=f"{RULES}The customer is number {n}.") for n in range(20))
+    result = replay(rows).json
+    assert changes(result) == {"split_text": pytest.approx(-0.7, abs=0.15), "hold_cold": 0, "client_markers": 0}
+    option = result["options"]["split_text"]
+    assert option["saving"] == pytest.approx(-option["change"] * result["cost"]["adaptive"], rel=0.001)
+    [loss] = result["losses"]["adaptive"]
+    assert (loss["cause"], loss["path"], loss["line"]) == ("unstable_prefix", "system", 101)
+    assert loss["remedy"] == "split_text"
+    printed = replay(rows, as_json=False)
+    assert all(each in printed.prose for each in ("split_text=True $0.", "unstable_prefix", "line 101"))
+    assert max(map(len, printed.output.splitlines())) <= 80
+
+
 def test_a_client_that_marks_only_its_system_prompt_gains_from_more_markers(replay):
     result = replay(spaced(conversation(turns=10, system=[text(RULES, MARK)]))).json
     assert changes(result) == {"split_text": 0, "hold_cold": 0, "client_markers": pytest.approx(-0.55, abs=0.15)}

@@ -57,10 +57,10 @@ class Writer:
             self._report(error)
 
     def _write_batch(self, batch: Writes) -> None:
-        commands = [add_command(key, habits) for key, habits in batch.increments.items()]
-        commands += [set_command(key, record) for key, record in batch.records.items()]
+        commands = [set_command(key, record) for key, record in batch.records.items()]
+        commands += [add_command(key, habits) for key, habits in batch.increments.items()]
         arrived = self._write(commands) if commands and not self._breaker.open else [False] * len(commands)
-        for (key, habits), was_added in zip(batch.increments.items(), arrived, strict=False):
+        for (key, habits), was_added in zip(batch.increments.items(), arrived[len(batch.records) :], strict=True):
             if was_added:
                 self._owed.pop(key, None)
             else:

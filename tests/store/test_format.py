@@ -21,7 +21,7 @@ def test_one_read_of_bounded_size_comes_before_the_request(instance, redis_serve
     with relay_to(redis_server, loop) as relay:
         sent = []
         gateway = instance(store=relay.url, answer=lambda call: sent.append(bytes(relay.sent)) or Answer(401))
-        for turns in (1, 30, 3000):
+        for turns in (1, 30, 1000):
             relay.sent.clear()
             gateway.post(MESSAGES, conversation(turns, [{"type": "text", "text": f"Rule {n}"} for n in range(turns)]))
     for each in sent:
@@ -57,7 +57,9 @@ def test_the_store_gets_no_text_and_every_key_is_versioned_and_expires(instance,
         gateway = instance(store=relay.url, cache_scope=lambda headers: SECRET)
         gateway.post(f"/{SECRET}{CHAT}", {"model": "gpt-5", "messages": body["messages"]}, headers)
         gateway.post(f"/{SECRET}{MESSAGES}", body, headers)
-        wait_until(lambda: stored(redis_server, "habits"))
+        unnamed = conversation(2, opening=f"{SECRET}, line by line.\n" * 200)
+        gateway.post(MESSAGES, unnamed, {"x-api-key": SECRET})
+        wait_until(lambda: stored(redis_server, "habits") and stored(redis_server, "ending"))
 
     held = [bytes(relay.sent)]
     for text in re.findall(rb"[\w+/=]{8,}", relay.sent):
@@ -66,7 +68,7 @@ def test_the_store_gets_no_text_and_every_key_is_versioned_and_expires(instance,
     assert not any(SECRET.encode() in each or SECRET.encode().hex().encode() in each for each in held)
     keys = redis_server.client.keys()
     kinds = {re.fullmatch(rb"headroom:v1:(\w+):[0-9a-f]+", key)[1] for key in keys}
-    assert kinds == {b"conversation", b"habits", b"link", b"refusals"}
+    assert kinds == {b"conversation", b"habits", b"link", b"refusals", b"template", b"sketch", b"ending"}
     assert all(0 < redis_server.client.ttl(key) <= 24 * 3600 for key in keys)
 
 

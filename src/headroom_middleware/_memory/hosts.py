@@ -12,15 +12,15 @@ _BLOCK_STEP, _LARGEST_BLOCK = 16, 2112  # tokens
 class Host:
     """One model, in one upstream account."""
 
-    __slots__ = ("_reads", "harmless", "has_read")
+    __slots__ = ("_reads", "harmless", "smallest_read")
 
     def __init__(self) -> None:
         self._reads: list[int] = []
-        self.has_read = False
+        self.smallest_read: int | None = None
         self.harmless: set[bytes] = set()  # the labels of what has changed at no cost
 
     def saw_read(self, tokens: int) -> None:
-        self.has_read = True
+        self.smallest_read = min(tokens, self.smallest_read or tokens)
         self._reads = [*self._reads[1 - _READS :], tokens]
 
     def excuse(self, labels: list[bytes]) -> None:
@@ -28,10 +28,11 @@ class Host:
 
     def block_size(self) -> int:
         """The largest block, in tokens, of which the latest reads could all be made. 0 if there is no sign of one."""
-        common = gcd(*self._reads) if len(self._reads) > 1 else 0
+        common = gcd(*self._reads)
         if not common or common % _BLOCK_STEP:
             return 0
-        return next(size for size in range(_LARGEST_BLOCK, 0, -_BLOCK_STEP) if common % size == 0)
+        size = next(size for size in range(_LARGEST_BLOCK, 0, -_BLOCK_STEP) if common % size == 0)
+        return size if len(self._reads) > 1 else min(size, common // 8)  # one count is little to go by
 
     def is_sure_of_block_size(self) -> bool:
         return len(set(self._reads)) > 2

@@ -99,8 +99,10 @@ def _place(path: str, line: int | None) -> str:
     return f"line {line} of {path}" if line else path
 
 
-def below_minimum(minimum: int) -> str:
-    return f"Nothing to do: this model caches prompts from {minimum} tokens."
+def below_minimum(minimum: int, stated: bool) -> str:
+    if stated:
+        return f"Nothing to do: this model caches prompts from {minimum} tokens."
+    return "Nothing to do: this host has not been seen to cache a prompt this short."
 
 
 def first_seen(recall: Recall, findings: Sequence[Finding]) -> str:

@@ -12,6 +12,9 @@ from ..._model.recall import BYTES_PER_TOKEN
 from ..._model.repeats import Repeats
 from ..._model.usage import Usage
 
+_USUAL_MINIMUM = 1024  # taken for a host that we know nothing of, until it reads less
+_CACHE_SHORT_PROMPTS = frozenset({"deepseek", "mistral_ai", "x_ai"})
+
 
 class Case(Struct, gc=False):
     decision: Decision
@@ -42,8 +45,23 @@ class Case(Struct, gc=False):
 
     def minimum(self) -> int:
         """The shortest prefix that it caches."""
-        rules = self.decision.recall.chain.rules
+        rules, smallest = self.decision.recall.chain.rules, self.host.smallest_read
+        if not self.host_is_known() and (smallest is None or smallest >= _USUAL_MINIMUM):
+            return max(rules.minimum, _USUAL_MINIMUM)
         return max(rules.minimum, self.block_size() if self.host.is_sure_of_block_size() else rules.rounding)
+
+    def host_is_known(self) -> bool:
+        call = self.decision.request.prompt.call
+        return call.model.vendor is not None or call.rules.style != "automatic" or call.provider in _CACHE_SHORT_PROMPTS
+
+    def own_tokens(self) -> int:
+        """The input, less what the provider has plainly added itself, as GPT's pro mode does, and never caches."""
+        chain = self.decision.recall.chain
+        prompt, size = chain.prompt, chain.size_before(len(chain.blocks))
+        if self.input <= size or prompt.call.model.vendor != "openai":  # no text has more tokens than bytes
+            return self.input
+        refers_to_more = prompt.tools or prompt.call.server_history or prompt.history.first_image is not None
+        return self.input if refers_to_more else size // 2
 
     def first_unread(self) -> str:
         """The path of the first block that lies mostly past the read."""

@@ -12,7 +12,7 @@ from ..drift import IMAGES
 from ..repeats import lifetime_that_pays
 from . import advice, remedies
 from .case import Case
-from .suspects import by_suspects
+from .suspects import by_suspects, is_harmless
 
 _TRAILING_TOKENS = 32  # providers add a few after the last block, and never cache them
 _EXACT, _ROUGH = 0.998, 0.85  # how much of a counted prefix, and of an estimated one, a hit has to cover
@@ -31,17 +31,20 @@ def by_prefix(case: Case) -> Diagnosis:
     rules, drift = recall.chain.rules, recall.continuity.drift
     if drift and (drift.absorbed or recall.read_unseen_turns(usage)):  # or another worker's request has paid for it
         drift = None
-    reusable = _reusable(decision, drift, usage)
+    if drift and is_harmless(case, drift):
+        drift = None
+    own_tokens = case.own_tokens()
+    reusable = _reusable(decision, drift, usage, own_tokens)
     if read and (reusable.tokens < rules.minimum or read >= reusable.enough - rules.rounding - _TRAILING_TOKENS):
         return HIT
     block_size, minimum = case.block_size(), case.minimum()
-    if read and read >= reusable.enough - block_size - _TRAILING_TOKENS:
+    if read and (reusable.tokens < minimum or read >= reusable.enough - block_size - _TRAILING_TOKENS):
         return HIT
 
     if not rules.caches:
         return Diagnosis(case.outcome, "below_minimum", 0, advice.NO_CACHE)
-    if case.input < minimum and not usage.write:
-        return Diagnosis(case.outcome, "below_minimum", 0, advice.below_minimum(minimum))
+    if own_tokens < minimum and not usage.write:
+        return Diagnosis(case.outcome, "below_minimum", 0, advice.below_minimum(minimum, minimum == rules.minimum))
     lost = reusable.tokens - read if reusable.tokens >= minimum else 0
     if drift and lost > rules.rounding and not _was_never_marked(case, lost):
         return _drifted(case, drift, lost)
@@ -65,8 +68,8 @@ def by_prefix(case: Case) -> Diagnosis:
     return replace(by_suspects(case, lost), entry_missed=True)
 
 
-def _reusable(decision: Decision, drift: Drift | None, usage: Usage) -> _Reusable:
-    recall, total = decision.recall, usage.input or 0
+def _reusable(decision: Decision, drift: Drift | None, usage: Usage, total: int) -> _Reusable:
+    recall = decision.recall
     blocks = max(recall.sent_blocks, decision.pending_blocks)
     tokens = recall.tokens_before(blocks, usage)
     if drift and (previous := recall.continuity.previous):

@@ -9,6 +9,8 @@ from . import advice
 from .case import Case
 
 _MOST_RECENT_MESSAGES = 16
+_NEARLY_ALL = 0.85
+_OUTSIDE_THE_PREFIX = dict.fromkeys(("deepseek", "mistral_ai"), ("tool_choice", "response_format"))
 _SYSTEM_MESSAGE, _BILLING_BLOCK = label("a late system message"), label("a billing block")
 
 
@@ -20,7 +22,7 @@ class _Earlier(Struct, gc=False):
 def by_suspects(case: Case, lost: int) -> Diagnosis:
     decision, harmless = case.decision, case.host.harmless
     recall = decision.recall
-    chain, call = recall.chain, decision.request.prompt.call
+    chain = recall.chain
 
     def blame(path: str, words: str) -> Diagnosis:
         return Diagnosis(case.outcome, "unstable_prefix", lost, words, path=path, remedy="change_prompt")
@@ -49,7 +51,7 @@ def by_suspects(case: Case, lost: int) -> Diagnosis:
         return Diagnosis(case.outcome, "drift", lost, words, path=names[0], remedy="change_prompt", drift=drift)
 
     # Routing can help only where reads come and go.
-    known_to_cache = case.host.has_read or call.model.vendor is not None or call.provider in advice.ROUTING_HINTS
+    known_to_cache = bool(case.host.smallest_read) or case.host_is_known()
     remedy: Remedy = "affinity" if known_to_cache else "none"
     words = advice.provider(decision, known_to_cache)
     return Diagnosis(case.outcome, "provider", lost, words, path=case.first_unread(), remedy=remedy)
@@ -58,7 +60,9 @@ def by_suspects(case: Case, lost: int) -> Diagnosis:
 def excuse(case: Case) -> None:
     """The request was a hit, so what changed in it does no harm on this host."""
     recall = case.decision.recall
-    previous = recall.continuity.previous
+    previous, drift = recall.continuity.previous, recall.continuity.drift
+    if drift and drift.subsystem == "parameters" and case.read >= _NEARLY_ALL * (previous.tokens if previous else 0) > 0:
+        case.host.excuse([label(drift.path)])
     is_unchanged = previous is not None and previous.circumstances == recall.continuity.branch.circumstances
     if not is_unchanged and (earlier := _earlier(case)):
         case.host.excuse(list(changed(earlier.circumstances, circumstances(case.decision.request))))
@@ -66,6 +70,18 @@ def excuse(case: Case) -> None:
         case.host.excuse([_SYSTEM_MESSAGE])
     if _has_billing_block(case) and not _read_only(case, recall.chain.system_start):
         case.host.excuse([_BILLING_BLOCK])
+
+
+def is_harmless(case: Case, drift: Drift) -> bool:
+    """Whether a changed parameter is known to have cost nothing, though our rules say that it may."""
+    decision, call = case.decision, case.decision.request.prompt.call
+    if drift.subsystem != "parameters":
+        return False
+    if call.rules.style == "markers":  # with nothing to write, each of the client's markers was read
+        return decision.plan.chooser == "client" and case.read > 0 and case.usage.write == 0
+    if call.model.vendor:
+        return False
+    return label(drift.path) in case.host.harmless or drift.path in _OUTSIDE_THE_PREFIX.get(call.provider, ())
 
 
 def _earlier(case: Case) -> _Earlier | None:
@@ -109,4 +125,4 @@ def _needs_the_clients_markers(case: Case) -> bool:
     """Alibaba's models, through OpenRouter, cache only at a marker. We add none for them."""
     call = case.decision.request.prompt.call
     is_qwen = call.provider == "openrouter" and call.model.family.startswith("qwen")
-    return is_qwen and not case.host.has_read and not case.decision.recall.chain.client_markers()
+    return is_qwen and not case.host.smallest_read and not case.decision.recall.chain.client_markers()

@@ -4,17 +4,18 @@ from typing import Any
 
 from .._model.caller import Caller
 from .._model.records import Conversation, Habits, Link, Record, Refusals
-from .._model.sketches import Ending, Sketch, Template
-from .._wire.lines import LineReader
+from .._model.sketches import Sketch, Template
 from .._wire.memo import ENTRY_BYTES
 from .hosts import Hosts
+from .lines import LineMemo
 from .quota import Quota
+from .recent import Recent
 from .table import Table
 
 _MIB = 2**20
 _PROMOTIONS, _PROMOTION_PERIOD = 500, 600
 _KEPT_TEMPLATES, _KEPT_SKETCHES = 60, 30  # for a caller in that period
-_REWRITERS, _REWRITES_RECALLED = 1024, 600
+_REWRITES_RECALLED = 600
 
 
 class Tables:
@@ -26,12 +27,13 @@ class Tables:
         self.conversations = Table[Conversation](14 * _MIB, 18 * _MIB, _conversation_bytes)
         self.habits = Table[Habits](2 * _MIB, 6 * _MIB, _habits_bytes)
         self.templates = Table[Template](3 * _MIB, 5 * _MIB, _template_bytes)
-        self.sketches = Table[Sketch](6 * _MIB, 4 * _MIB, _sketch_bytes)
-        self.endings = Table[Sketch](4 * _MIB, _MIB // 4, _sketch_bytes)
+        self.sketches = Table[Sketch](8 * _MIB, 4 * _MIB, _sketch_bytes)
+        self.endings = Recent[bytes](16_000)  # from the last messages of a request to its conversation's key
         self.hosts = Hosts()
-        self.lines = LineReader()
+        self.lines = LineMemo()
         self._promotions = Quota(_PROMOTION_PERIOD, 4096)
-        self._rewrites: dict[str, float] = {}
+        self._rewrites = Recent[float](1024)
+        self.is_shared = False  # with other workers
         self._only_caller: bytes | None = None  # empty once there have been two
 
     def may_promote(self, caller: bytes, now: float) -> bool:
@@ -45,10 +47,7 @@ class Tables:
         return self._promotions.take((caller, Sketch), now, _KEPT_SKETCHES)
 
     def note_rewrite(self, application: str, now: float) -> None:
-        self._rewrites.pop(application, None)
-        self._rewrites[application] = now
-        if len(self._rewrites) > _REWRITERS:
-            del self._rewrites[next(iter(self._rewrites))]
+        self._rewrites.put(application, now)
 
     def rewrites_history(self, application: str, now: float) -> bool:
         """Whether it has lately changed turns that it had sent, so that its next turns are worth a sketch too."""
@@ -61,14 +60,14 @@ class Tables:
 
     def knows_only(self, caller: Caller) -> bool:
         """Whether all that these tables hold comes from this caller."""
-        return self._only_caller == caller.id
+        return self._only_caller == caller.id and not self.is_shared
 
     def refresh(self, fetched: dict[bytes, Record]) -> None:
         """Take in other workers' records, but not over a later one of ours that is still on its way to the store."""
         tables: dict[type, Table[Any]]
         tables = {Link: self.links, Conversation: self.conversations, Habits: self.habits, Refusals: self.refusals}
-        tables |= {Template: self.templates, Sketch: self.sketches, Ending: self.endings}
-        self._only_caller = b""
+        tables |= {Template: self.templates, Sketch: self.sketches}
+        self.is_shared = True
         for key, theirs in fetched.items():
             table = tables[type(theirs)]
             ours = table.get(key[1:])
@@ -106,5 +105,5 @@ def _template_bytes(template: Template) -> int:
 
 
 def _sketch_bytes(sketch: Sketch) -> int:
-    total = ENTRY_BYTES + 300 + len(sketch.messages)
-    return total + 100 * len(sketch.pieces) + sum(map(len, sketch.pieces.values())) if sketch.pieces else total
+    pieces = 100 * len(sketch.pieces) + sum(map(len, sketch.pieces.values()))
+    return ENTRY_BYTES + 300 + len(sketch.messages) + pieces

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-# A piece is one 32-bit number: a flag, its size in bytes, and a digest so short that countless texts share it.
+# A piece is one 32-bit number: its size in bytes, and a digest so short that countless texts share it.
 DIGEST_MASK = 0xFFFF
-SIZE_SHIFT, SIZE_MASK = 16, 0x7FFF
-CONTINUES_LINE = 1 << 31
+SIZE_SHIFT = 16
 _PIECE_BYTES = 4
 
 
 def size_of(pieces: Sequence[int]) -> int:
-    return sum([piece >> SIZE_SHIFT & SIZE_MASK for piece in pieces])
+    return sum([piece >> SIZE_SHIFT for piece in pieces])
 
 
 def pack(pieces: Sequence[int]) -> bytes:
@@ -28,19 +27,8 @@ class Passage(Struct, gc=False):
     """One block."""
 
     pieces: Sequence[int]  # the first has no size, and stands for the block's place
-    numbered: bool  # the pieces keep the lines of a text, so that these can be counted
-    splittable: bool  # it is nothing but text
-
-    def line_of(self, index: int) -> int:
-        """The line on which the piece at this index lies, counted from 1."""
-        return max(1, sum([piece < CONTINUES_LINE for piece in self.pieces[1 : index + 1]]))
-
-    def line_start(self, index: int) -> int:
-        """The index of the first piece on that line."""
-        index = min(index, len(self.pieces) - 1)
-        while self.pieces[index] >= CONTINUES_LINE:
-            index -= 1
-        return index
+    lines: Sequence[int] | None  # the line on which each of the others starts, counted from 1; None if it is no text
+    splittable: bool  # it is nothing but text, and takes a marker
 
 
 class SystemLines(Struct, gc=False):

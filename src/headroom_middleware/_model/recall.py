@@ -42,11 +42,6 @@ class Recall(Struct, frozen=True):
     application: str
     kinship: Kinship | None  # None where the application is simply its conversation's
 
-    @property
-    def is_next_turn(self) -> bool:
-        """Whether this is the first request to extend an earlier one, and changes nothing of it."""
-        return self.continues and not self.forks and self.kinship is None
-
     def reaches(self, position: int, markers: Mapping[int, int]) -> bool:
         """Whether a request with these markers would find an entry at `position`."""
         style = self.chain.rules.style

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from .sketches import Ending, Name, Sketch, Template
+from .sketches import Name, Sketch, Template
 from .splits import Cuts, Partings, SplitRecord, Stretch
 
 # The first byte of a key that goes to the shared store says what it holds.
@@ -16,9 +16,9 @@ EXPIRY = {LINK: 6 * 3600, CONVERSATION: 6 * 3600, HABITS: 24 * 3600, REFUSALS: 3
 CUTS, STRETCH, PARTINGS = b"x", b"y", b"z"
 STORED_NAMES |= {CUTS: b"cuts", STRETCH: b"stretch", PARTINGS: b"partings"}
 EXPIRY |= {CUTS: 24 * 3600, STRETCH: 6 * 3600, PARTINGS: 24 * 3600}
-TEMPLATE, SKETCH, ENDING = b"t", b"k", b"e"
-STORED_NAMES |= {TEMPLATE: b"template", SKETCH: b"sketch", ENDING: b"ending"}
-EXPIRY |= {TEMPLATE: 6 * 3600, SKETCH: 3600, ENDING: 3600}
+TEMPLATE, SKETCH = b"t", b"k"
+STORED_NAMES |= {TEMPLATE: b"template", SKETCH: b"sketch"}
+EXPIRY |= {TEMPLATE: 6 * 3600, SKETCH: 3600}
 
 # A tally is a row of sums, each fading with its own time constant in seconds. Placement reads them.
 TALLY_SCALES = (30, 60, 2400, 400, 3000, 15000, 400, 3000, 15000, 400, 3000, 15000, 1200, 1200)
@@ -126,7 +126,7 @@ class Refusals(Struct, gc=False):
 Record = Link | Conversation | Habits | Refusals | Template | Sketch | SplitRecord
 RECORD_TYPES: dict[bytes, type[Record]] = {LINK: Link, CONVERSATION: Conversation, HABITS: Habits, REFUSALS: Refusals}
 RECORD_TYPES |= {CUTS: Cuts, STRETCH: Stretch, PARTINGS: Partings}
-RECORD_TYPES |= {TEMPLATE: Template, SKETCH: Sketch, ENDING: Ending}
+RECORD_TYPES |= {TEMPLATE: Template, SKETCH: Sketch}
 
 
 class Writes(Struct):

@@ -40,7 +40,3 @@ class Sketch(Struct, gc=False, omit_defaults=True):
     messages: bytes  # a short digest for each
     repeated: Size = 0
     pieces: dict[int, bytes] = {}  # of the messages that were new, by their place among those digests
-
-
-class Ending(Sketch, gc=False, omit_defaults=True):
-    """Kept under its last messages, which an edit or a trim further up leaves as they are."""

@@ -9,6 +9,7 @@ from .._model.request import Request
 
 _PROVIDER_HEADERS = ("anthropic-", "openai-", "x-amzn-bedrock-", "x-goog-", "x-vertex-", "x-grok-", "x-openrouter-")
 _SAFE_HEADER = re.compile(r"(?!.*(?:key|token|auth|secret|sign))[a-z0-9-]{1,64}").fullmatch
+_CONSTANT_HEADER = "anthropic-version"  # every client sends it, with the one value that there is
 _MAX_HEADERS = 16
 _NAME_BYTES, _ENTRY_BYTES = 4, 6  # two bytes of a value tell a change, and too little to guess it by
 _USUAL_NAMES = ("anthropic-beta", "openai-beta", "anthropic_beta", "prompt_cache_key", "user", "chat_template_kwargs")
@@ -17,7 +18,7 @@ _USUAL_NAMES = ("anthropic-beta", "openai-beta", "anthropic_beta", "prompt_cache
 def circumstances(request: Request) -> Mapping[str, bytes]:
     """The fields and provider headers that may be part of the prefix, for all we know."""
     headers, found = request.headers, request.prompt.call.other_fields
-    names = [name for name in headers if name.startswith(_PROVIDER_HEADERS)]
+    names = [name for name in headers if name.startswith(_PROVIDER_HEADERS) and name != _CONSTANT_HEADER]
     if not names:
         return found
     found = dict(found)

@@ -110,16 +110,17 @@ def _in_system(old: Branch, new: Branch, chain: Chain) -> Difference:
     old_lines = old.system_blocks[index].lines if index < len(old.system_blocks) else b""
     line = min(common_length(old_lines, block.line_digests) // SHORT_DIGEST_BYTES, len(block.line_offsets) - 1)
     start, end = [*block.line_offsets[line : line + 2], block.block.size][:2]
+    origin = chain.origin(chain.system_start + index)
     volatile = next((found.kind for found in block.findings if start <= found.byte_offset < end), None)
     return Difference(
         "system",
-        block.path,
+        origin.path,
         "system_edited",
         old.system,
         new.system,
         index,
-        line=line + 1,
-        byte_offset=start,
+        line=origin.lines_before + line + 1,
+        byte_offset=origin.bytes_before + start,
         volatile_kind=volatile,
     )
 

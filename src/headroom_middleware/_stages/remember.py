@@ -3,15 +3,16 @@
 from .._memory.tables import Tables
 from .._model.prompt import SHORT_TTL
 from .._model.recall import Recall
-from .._model.records import ENDING, SKETCH, TEMPLATE, Writes
+from .._model.records import SKETCH, TEMPLATE, Writes
 from .._model.repeats import Kinship, Repeats
 from .._model.request import Request
-from .._model.sketches import Ending, Template
+from .._model.sketches import Template
 from .._model.usage import Usage
 from .application import SHARED_KEYS
 from .drift import keep_conversation
-from .repeats import ending_key
+from .repeats import ending_key, sketch_of_turn
 
+_SHARED_SKETCH_KEYS = 3  # the rest stay in this process
 _FRESH = SHORT_TTL / 10  # a template that has not changed is written no more often
 
 
@@ -24,11 +25,11 @@ def remember(request: Request, recall: Recall, repeats: Repeats, tables: Tables,
         busy = bool(repeats.variation) and tables.may_keep_sketch(request.caller.id, request.now)
         for key in repeats.sketch_keys:
             tables.sketches.put(key, sketch, busy)
-            writes.records[SKETCH + key] = sketch
+        writes.records.update((SKETCH + key, sketch) for key in repeats.sketch_keys[:_SHARED_SKETCH_KEYS])
         variation = repeats.variation
         if variation and variation.kind == "text" and _is_in_old_turns(recall, variation.position):
             tables.note_rewrite(recall.application, request.now)
-    if not request.thread:
+    if not request.thread and recall.continuity.branch.messages:
         _keep_ending(request, recall, repeats, tables, writes)
     return keep_conversation(request, recall, tables, writes)
 
@@ -62,17 +63,14 @@ def _says_the_same(old: Template, new: Template) -> bool:
 
 def _keep_ending(request: Request, recall: Recall, repeats: Repeats, tables: Tables, writes: Writes) -> None:
     """Under a session id, the conversation's own record does this job."""
-    branch, chain = recall.continuity.branch, recall.chain
-    if not branch.messages:
-        return
-    if sketch := repeats.sketch:
-        repeated, pieces = sketch.repeated, sketch.pieces
+    branch = recall.continuity.branch
+    key, sketch = ending_key(request, branch.messages), repeats.sketch
+    if sketch and sketch.pieces:
+        tables.sketches.put(key, sketch, busy=False)
     else:
-        repeated, pieces = chain.blocks[recall.sent_blocks - 1].size, {}
-    ending = Ending(request.now, recall.application, branch.model, branch.message_digests, repeated, pieces)
-    key = ending_key(request, branch.messages)
-    tables.endings.put(key, ending, False)
-    writes.records[ENDING + key] = ending
+        tables.endings.put(key, recall.continuity.key)
+    if tables.is_shared:  # other workers have only this key to find it by
+        writes.records[SKETCH + key] = sketch or sketch_of_turn(branch, request.prompt.history, -1)
 
 
 def _is_in_old_turns(recall: Recall, position: int) -> bool:

@@ -1,17 +1,21 @@
-"""Cut blocks into pieces and digest them. Where a text is cut depends on the text, so a change moves no distant cut."""
+"""Cut blocks into pieces and digest them. Where a text is cut depends on the text, so a change moves no distant cut.
+
+It reads from the prompt's body, which must still be there.
+"""
 
 from array import array
 from collections.abc import Sequence
 from heapq import nsmallest
+from itertools import accumulate, repeat
 
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest as _digest
 
 from .._model.api import Api
 from .._model.json import Json
-from .._model.lines import CONTINUES_LINE, DIGEST_MASK, SIZE_MASK, SIZE_SHIFT, Passage, SystemLines, pack, size_of
+from .._model.lines import DIGEST_MASK, SIZE_SHIFT, Passage, SystemLines, pack, size_of
 from .._model.prompt import TEXT, Part, Prompt
 from .content import IMAGE_SIZE, read_content
-from .memo import Memo
 from .splice import parse, parse_object
 
 # The limits of the work. What lies past them counts as never sent before.
@@ -19,56 +23,36 @@ MAX_PIECES = 4096  # of a system prompt, a tool list or a message; a text with m
 MAX_BLOCKS = 256  # of a system prompt or a message
 MAX_BYTES = 8 * 2**20  # likewise
 
-_MEMO_BYTES = 4 * 2**20
 _LONG_LINE = 512
 _SHORT_TEXT = 1024
+_LONG_MESSAGE = 32 * 1024  # a longer block of a message is cut coarsely, which is several times as fast
+_EDGE_LINES, _EDGE_BYTES = 24, 8192
+_MAX_COARSE_PIECES, _LARGEST_GRAIN, _MAX_IMAGES = 128, 8192, 10  # the last two keep a size within 16 bits
 _GRAIN = 256  # the least size of a piece that ends at no line or sentence
 _SENTENCE_ENDS = ((b". ", b". \n"), ("。".encode(), "。\n".encode()))
 # Rarest first, in any script. Two readers who start a little apart find the same one, and agree from there on.
-_ANCHORS = tuple(b"\nzqjxk\xbf\x8e\x99v7b\xb1yw0 ")
+_ANCHORS = tuple(b"zqjxk\xbf\x8e\x99v7b\xb1yw0\n ")
 _DIGITS = b"0123456789"
 _SAMPLES = 3
 
 
-class LineReader:
-    """Safe for several threads. It reads from the prompt's body, which must still be there."""
-
-    def __init__(self) -> None:
-        self._systems: Memo[SystemLines] = Memo(_MEMO_BYTES, _system_weight)
-        self._messages: Memo[list[Passage]] = Memo(_MEMO_BYTES, _passages_weight)
-
-    def system(self, api: Api, prompt: Prompt) -> SystemLines:
-        key = prompt.system.digest
-        lines = self._systems.get(key)
-        if lines is None:
-            lines = self._systems[key] = _read_system(api, prompt)
-        return lines
-
-    def message(self, api: Api, prompt: Prompt, position: int) -> list[Passage]:
-        """A passage for each block of a message that is no leading one. Empty if it is past the limits."""
-        messages = prompt.history.messages
-        message = messages[position]
-        blocks = message.blocks_end - (messages[position - 1].blocks_end if position else 0)
-        if blocks > MAX_BLOCKS or message.end - message.start > MAX_BYTES:
-            return []
-        passages = self._messages.get(message.digest)
-        if passages is None:
-            passages = self._messages[message.digest] = _read_message(api, prompt, position)
-        return passages
+class _Cut(Struct, gc=False):
+    pieces: list[int]
+    lines: Sequence[int]  # on which each starts
 
 
 def tool_pieces(prompt: Prompt) -> list[int]:
     start, end = prompt.tools_span
-    return _cut(_as_lines(prompt.parsed[start : min(end, start + MAX_BYTES)]), MAX_PIECES)[0]
+    return _cut(_as_lines(prompt.parsed[start : min(end, start + MAX_BYTES)]), MAX_PIECES, _LONG_MESSAGE).pieces
 
 
 def samples(pieces: Sequence[int], count: int) -> list[int]:
     """The indices of some pieces, drawn by their digests and weighted by size: like texts draw the same ones."""
-    ranks = [((piece & DIGEST_MASK) + 1) / ((piece >> SIZE_SHIFT & SIZE_MASK) or 1e-9) for piece in pieces]
+    ranks = [((piece & DIGEST_MASK) + 1) / ((piece >> SIZE_SHIFT) or 1e-9) for piece in pieces]
     return nsmallest(count, range(len(ranks)), key=ranks.__getitem__)
 
 
-def _read_system(api: Api, prompt: Prompt) -> SystemLines:
+def read_system(api: Api, prompt: Prompt) -> SystemLines:
     blocks = [each.block for each in prompt.system.blocks[:MAX_BLOCKS]]
     total = sum([each.block.size for each in prompt.system.blocks])
     if total > MAX_BYTES:
@@ -76,7 +60,7 @@ def _read_system(api: Api, prompt: Prompt) -> SystemLines:
     holders = {block.message for block in blocks}
     parts_of = {position: _system_parts(api, prompt, position) for position in holders}
     parts = [parts_of[block.message][block.part] for block in blocks]
-    passages = [_passage(index, b"", part, _room(part, total)) for index, part in enumerate(parts)]
+    passages = [_passage(index, b"", part, _room(part, total), MAX_BYTES) for index, part in enumerate(parts)]
 
     gist = pieces = [piece for passage in passages for piece in passage.pieces]
     if total < _SHORT_TEXT:  # here one clock or counter could be most of the text
@@ -97,7 +81,12 @@ def _system_parts(api: Api, prompt: Prompt, position: int | None) -> dict[int | 
     return {part.index: part for part in read_content(api, message, "system", set()).parts}
 
 
-def _read_message(api: Api, prompt: Prompt, position: int) -> list[Passage]:
+def read_message(api: Api, prompt: Prompt, position: int) -> list[Passage]:
+    """A passage for each block of a message that is no leading one. Empty if it is past the limits."""
+    messages = prompt.history.messages
+    blocks = messages[position].blocks_end - (messages[position - 1].blocks_end if position else 0)
+    if blocks > MAX_BLOCKS or (messages[position].end - messages[position].start or len(prompt.parsed)) > MAX_BYTES:
+        return []
     message = _parsed_message(api, prompt, position)
     role = api.role(message)
     content = read_content(api, message, role, set())
@@ -105,7 +94,7 @@ def _read_message(api: Api, prompt: Prompt, position: int) -> list[Passage]:
     total = len(rest) + sum([len(part.form) for part in content.parts])
     passages = []
     for index, part in enumerate(content.parts):
-        passage = _passage(index, b"" if index else rest, part, _room(part, total))
+        passage = _passage(index, b"" if index else rest, part, _room(part, total), _LONG_MESSAGE)
         passage.splittable = passage.splittable and role == "user"
         passages.append(passage)
     return passages
@@ -123,18 +112,19 @@ def _room(part: Part, total: int) -> int:
     return 1 + MAX_PIECES * len(part.form) // (total + 1)
 
 
-def _passage(place: int, rest: bytes, part: Part, room: int) -> Passage:
-    pieces, numbered = [place], False
+def _passage(place: int, rest: bytes, part: Part, room: int, longest: int) -> Passage:
+    pieces, lines = [place], None
     if rest:
-        pieces += _cut(_as_lines(rest), MAX_PIECES)[0]
+        pieces += _cut(_as_lines(rest), room + _MAX_COARSE_PIECES, longest).pieces
     if part.images:
-        pieces.append(_digest(part.form) & DIGEST_MASK | min(part.images * IMAGE_SIZE, SIZE_MASK) << SIZE_SHIFT)
+        pieces.append(_digest(part.form) & DIGEST_MASK | min(part.images, _MAX_IMAGES) * IMAGE_SIZE << SIZE_SHIFT)
+    elif part.tag != TEXT:
+        pieces += _cut(_as_lines(part.form), room, longest).pieces
     elif part.form:
-        own, numbered = _cut(part.form if part.tag == TEXT else _as_lines(part.form), room)
-        pieces += own
-    is_text = part.tag == TEXT
-    splittable = is_text and part.carrier in ("block", "string")
-    return Passage(array("I", pieces), numbered and is_text and not rest, splittable)
+        cut = _cut(part.form, room, longest)
+        pieces += cut.pieces
+        lines = None if rest else cut.lines
+    return Passage(array("I", pieces), lines, part.tag == TEXT and part.carrier in ("block", "string"))
 
 
 def _as_lines(json: bytes) -> bytes:
@@ -142,21 +132,37 @@ def _as_lines(json: bytes) -> bytes:
     return json.replace(b'",', b'"\n').replace(b"\\n", b" \n")
 
 
-def _cut(text: bytes, room: int) -> tuple[list[int], bool]:
-    """The pieces, about `room` at most, and whether they keep the lines."""
-    if len(text) > room * _GRAIN or text.count(b"\n") > room:
-        return _digests(_at_anchors(text, _coarse_grain(text, room)), gap=0), False
-    lines = text.split(b"\n")
-    if max(map(len, lines)) <= _LONG_LINE:
-        return _digests(lines), True
-    pieces = []
-    for line in lines:
-        if len(line) <= _LONG_LINE:
-            pieces.append(_digest(line) & DIGEST_MASK | len(line) + 1 << SIZE_SHIFT)
-        else:
-            first, *others = _digests(_parts_of_line(line, room * len(line) // len(text)), gap=0)
-            pieces += [first, *[piece | CONTINUES_LINE for piece in others]]
-    return pieces, True
+def _cut(text: bytes, room: int, longest: int) -> _Cut:
+    """Line by line, unless the text has more than `longest` bytes or `room` lines."""
+    if len(text) > min(longest, room * _GRAIN) or text.count(b"\n") > room:
+        return _cut_coarsely(text, room)
+    return _cut_lines(text.split(b"\n"), room)
+
+
+def _cut_lines(lines: list[bytes], room: int, first: int = 1) -> _Cut:
+    if max(map(len, lines), default=0) <= _LONG_LINE:
+        return _Cut(_digests(lines), range(first, first + len(lines)))
+    pieces, numbers, total = [], array("I"), sum(map(len, lines))
+    for number, line in enumerate(lines, first):
+        parts = _parts_of_line(line, room * len(line) // total) if len(line) > _LONG_LINE else [line]
+        pieces += _digests(parts)
+        numbers.extend(repeat(number, len(parts)))
+    return _Cut(pieces, numbers)
+
+
+def _cut_coarsely(text: bytes, room: int) -> _Cut:
+    """Only the lines at either end, where a question or a clock usually stands, remain pieces of their own."""
+    edge = min(_EDGE_LINES, room // 4)
+    *opening, _ = text[:_EDGE_BYTES].split(b"\n", edge)
+    start = sum(map(len, opening)) + len(opening)
+    _, *closing = text[max(start, len(text) - _EDGE_BYTES) :].rsplit(b"\n", edge)
+    middle = text[start : len(text) - sum(map(len, closing)) - len(closing)]
+    # A power of two, so that texts of about one length are cut alike.
+    grain = max(2 * _GRAIN, 1 << (len(text) // min(room, _MAX_COARSE_PIECES)).bit_length())
+    parts = _at_anchors(middle, min(grain, _LARGEST_GRAIN))
+    numbers = array("I", accumulate([part.count(b"\n") for part in parts], initial=len(opening) + 1))
+    head, tail = _cut_lines(opening, edge), _cut_lines(closing, edge, numbers.pop() + 1)
+    return _Cut(head.pieces + _digests(parts) + tail.pieces, array("I", head.lines) + numbers + array("I", tail.lines))
 
 
 def _parts_of_line(line: bytes, room: int) -> list[bytes]:
@@ -176,11 +182,6 @@ def _at_sentences(text: bytes) -> bytes:
     return text
 
 
-def _coarse_grain(text: bytes, room: int) -> int:
-    """A power of two, so that texts of about one length are cut alike."""
-    return max(_GRAIN, 1 << (len(text) // room).bit_length())
-
-
 def _at_anchors(text: bytes, grain: int) -> list[bytes]:
     parts, start, find = [], 0, text.find
     while len(text) - start > 2 * grain:
@@ -195,14 +196,6 @@ def _at_anchors(text: bytes, grain: int) -> list[bytes]:
     return parts
 
 
-def _digests(texts: list[bytes], gap: int = 1) -> list[int]:
-    """`gap` is what the cut took away. No text is longer than `SIZE_MASK`, by the limits above."""
-    return [_digest(text) & DIGEST_MASK | ((len(text) + gap or 1) & SIZE_MASK) << SIZE_SHIFT for text in texts]
-
-
-def _passages_weight(passages: list[Passage]) -> int:
-    return sum([200 + 4 * len(passage.pieces) for passage in passages])
-
-
-def _system_weight(lines: SystemLines) -> int:
-    return 400 + _passages_weight(lines.passages) + len(lines.pieces) + len(lines.gist)
+def _digests(texts: list[bytes]) -> list[int]:
+    """Each size counts a byte for the line's end, so that none is zero."""
+    return [_digest(text) & DIGEST_MASK | len(text) + 1 << SIZE_SHIFT for text in texts]

@@ -8,8 +8,8 @@ from ..._model.diagnosis import Diagnosis
 from ..._model.repeats import Repeats
 from ..._model.usage import Usage
 from .advice import drift_advice
-from .case import Case
-from .causes import HIT, by_prefix
+from .case import DOCUMENTED, Case
+from .causes import HIT, by_prefix, is_plain_hit
 from .client import client_advice
 from .suspects import excuse
 from .unknown import without_counts
@@ -23,17 +23,17 @@ _HARMLESS = replace(HIT, harmless_drift=True)
 def diagnose(decision: Decision, repeats: Repeats, usage: Usage, tables: Tables) -> Diagnosis:
     if usage.input is None or usage.read is None:
         return without_counts(decision, usage)
-    request, drift = decision.request, decision.recall.continuity.drift
-    call = request.prompt.call
-    host = tables.hosts.get(request.caller.account, call.provider, call.model.digest)
-    if usage.read:
-        host.saw_read(usage.read)
-    case = Case(decision, repeats, usage, host, usage.input, usage.read)
+    if not repeats.size and is_plain_hit(decision, usage.read):
+        return HIT
+    case = Case(decision, repeats, usage, tables.hosts, usage.input, usage.read)
+    if usage.read and decision.request.prompt.call.model.vendor not in DOCUMENTED:
+        case.host.saw_read(usage.read)
 
     diagnosis = by_prefix(case)
     if repeats.size:
         diagnosis = with_repeats(case, diagnosis)
     if diagnosis is HIT:
         excuse(case)
+        drift = decision.recall.continuity.drift
         return _HARMLESS if drift and drift.subsystem == "parameters" else HIT
     return replace(diagnosis, client_advice=client_advice(case, diagnosis, tables))

@@ -4,7 +4,7 @@ from bisect import bisect_left
 
 from msgspec import Struct
 
-from ..._memory.hosts import Host
+from ..._memory.hosts import Host, Hosts
 from ..._model.decision import Decision
 from ..._model.models import WRITE_PRICES
 from ..._model.prompt import LONG_TTL, SHORT_TTL
@@ -12,6 +12,7 @@ from ..._model.recall import BYTES_PER_TOKEN
 from ..._model.repeats import Repeats
 from ..._model.usage import Usage
 
+DOCUMENTED = ("anthropic", "openai")  # there is nothing to learn of their minimums and blocks
 _USUAL_MINIMUM = 1024  # taken for a host that we know nothing of, until it reads less
 _CACHE_SHORT_PROMPTS = frozenset({"deepseek", "mistral_ai", "x_ai"})
 
@@ -20,9 +21,14 @@ class Case(Struct, gc=False):
     decision: Decision
     repeats: Repeats
     usage: Usage
-    host: Host
+    hosts: Hosts
     input: int
     read: int
+
+    @property
+    def host(self) -> Host:
+        request = self.decision.request
+        return self.hosts.get(request.caller.account, request.prompt.call.provider, request.prompt.call.model.digest)
 
     @property
     def outcome(self) -> str:
@@ -45,8 +51,8 @@ class Case(Struct, gc=False):
 
     def minimum(self) -> int:
         """The shortest prefix that it caches."""
-        rules, smallest = self.decision.recall.chain.rules, self.host.smallest_read
-        if not self.host_is_known() and (smallest is None or smallest >= _USUAL_MINIMUM):
+        rules = self.decision.recall.chain.rules
+        if not self.host_is_known() and (self.host.smallest_read or _USUAL_MINIMUM) >= _USUAL_MINIMUM:
             return max(rules.minimum, _USUAL_MINIMUM)
         return max(rules.minimum, self.block_size() if self.host.is_sure_of_block_size() else rules.rounding)
 
@@ -57,8 +63,11 @@ class Case(Struct, gc=False):
     def own_tokens(self) -> int:
         """The input, less what the provider has plainly added itself, as GPT's pro mode does, and never caches."""
         chain = self.decision.recall.chain
-        prompt, size = chain.prompt, chain.size_before(len(chain.blocks))
-        if self.input <= size or prompt.call.model.vendor != "openai":  # no text has more tokens than bytes
+        prompt = chain.prompt
+        if prompt.call.model.vendor != "openai":
+            return self.input
+        size = chain.size_before(len(chain.blocks))
+        if self.input <= size:  # no text has more tokens than bytes
             return self.input
         refers_to_more = prompt.tools or prompt.call.server_history or prompt.history.first_image is not None
         return self.input if refers_to_more else size // 2

@@ -11,7 +11,7 @@ from ..._model.usage import Usage
 from ..drift import IMAGES
 from ..repeats import lifetime_that_pays
 from . import advice, remedies
-from .case import Case
+from .case import DOCUMENTED, Case
 from .suspects import by_suspects, is_harmless
 
 _TRAILING_TOKENS = 32  # providers add a few after the last block, and never cache them
@@ -23,6 +23,20 @@ HIT = Diagnosis("hit", tokens_lost=0)
 class _Reusable(Struct, gc=False):
     tokens: int
     enough: float  # the read that counts as all of them
+
+
+def is_plain_hit(decision: Decision, read: int) -> bool:
+    """Most requests are: a next turn in which nothing changed, that read all of its last. It has nothing to teach."""
+    recall = decision.recall
+    continuity, prompt = recall.continuity, recall.chain.prompt
+    previous = continuity.previous
+    if not previous or not previous.tokens or continuity.drift or prompt.call.model.vendor not in DOCUMENTED:
+        return False
+    if previous.circumstances != continuity.branch.circumstances or recall.turns_since != 1 or recall.forks:
+        return False
+    if decision.pending_blocks > recall.sent_blocks or prompt.history.messages[-2].role == "system":
+        return False
+    return read > 0 and read >= previous.tokens * _EXACT - prompt.call.rules.rounding - _TRAILING_TOKENS
 
 
 def by_prefix(case: Case) -> Diagnosis:

@@ -61,7 +61,11 @@ def excuse(case: Case) -> None:
     """The request was a hit, so what changed in it does no harm on this host."""
     recall = case.decision.recall
     previous, drift = recall.continuity.previous, recall.continuity.drift
-    if drift and drift.subsystem == "parameters" and case.read >= _NEARLY_ALL * (previous.tokens if previous else 0) > 0:
+    if (
+        drift
+        and drift.subsystem == "parameters"
+        and case.read >= _NEARLY_ALL * (previous.tokens if previous else 0) > 0
+    ):
         case.host.excuse([label(drift.path)])
     is_unchanged = previous is not None and previous.circumstances == recall.continuity.branch.circumstances
     if not is_unchanged and (earlier := _earlier(case)):
@@ -106,7 +110,8 @@ def _read_only(case: Case, blocks: int) -> bool:
 def _has_billing_block(case: Case) -> bool:
     """The reader leaves Claude Code's first block out, as Anthropic does. Other hosts do not know it."""
     prompt = case.decision.request.prompt
-    return prompt.call.model.vendor != "anthropic" and any(each.block.part == 1 for each in prompt.system.blocks[:1])
+    blocks = prompt.system.blocks
+    return prompt.call.model.vendor != "anthropic" and bool(blocks) and blocks[0].block.part == 1
 
 
 def _new_system_message(case: Case) -> int | None:
@@ -114,9 +119,10 @@ def _new_system_message(case: Case) -> int | None:
     recall = case.decision.recall
     messages, sent = recall.chain.prompt.history.messages, max(0, recall.sent_blocks - recall.chain.head)
     for index in range(len(messages) - 1, max(len(messages) - _MOST_RECENT_MESSAGES, 0), -1):
-        if messages[index].blocks_end <= sent:
+        message = messages[index]
+        if message.blocks_end <= sent:
             break
-        if messages[index].role == "system":
+        if message.role == "system":
             return index
     return None
 

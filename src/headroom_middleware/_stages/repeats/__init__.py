@@ -5,17 +5,20 @@ from ..._model.decision import Decision
 from ..._model.prompt import LONG_TTL
 from ..._model.repeats import Repeats
 from .head import compare_head
-from .history import compare_history, ending_key, sketch_keys
+from .history import compare_history, ending_key, sketch_keys, sketch_of_turn
 from .pieces import Comparison
 
-__all__ = ["ending_key", "find_repeats", "lifetime_that_pays", "sketch_keys"]
+__all__ = ["ending_key", "find_repeats", "lifetime_that_pays", "sketch_keys", "sketch_of_turn"]
 
 _NOTHING = Repeats()
 
 
 def find_repeats(decision: Decision, tables: Tables) -> Repeats:
     request, recall = decision.request, decision.recall
-    if recall.is_next_turn and not tables.rewrites_history(recall.application, request.now):
+    is_next_turn = (
+        recall.continues and not recall.forks and recall.kinship is None
+    )  # the first to extend an earlier one
+    if is_next_turn and not tables.rewrites_history(recall.application, request.now):
         return _NOTHING
     chain, kinship = recall.chain, recall.kinship
     oldest = request.now - lifetime_that_pays(decision)

@@ -10,7 +10,7 @@ from ..._model.chain import Chain
 from ..._model.lines import Passage, pack, size_of, unpack
 from ..._model.prompt import SHORT_DIGEST_BYTES, History
 from ..._model.recall import Recall
-from ..._model.records import ENDING, SKETCH
+from ..._model.records import SKETCH, Branch
 from ..._model.repeats import Variation
 from ..._model.request import Request
 from ..._model.sketches import Sketch
@@ -43,7 +43,7 @@ def sketch_keys(request: Request, chain: Chain, tables: Tables) -> list[bytes]:
     if not history.blocks:
         return []
     if history.turn_ends:
-        keys += [ENDING + ending_key(request, _turn_length(history, -1)), SKETCH + _opening_key(request)]
+        keys += [SKETCH + ending_key(request, _turn_length(history, -1)), SKETCH + _opening_key(request)]
     subjects = _subjects(chain)
     for index in subjects:
         found = _line_keys(request, tables.lines.message(request.api, request.prompt, history.leading + index))
@@ -89,12 +89,18 @@ def _of_conversation(request: Request, recall: Recall, tables: Tables) -> list[S
     history = request.prompt.history
     if not history.turn_ends:
         return []
-    found = [tables.endings.get(ending_key(request, _turn_length(history, -1)))]
-    if request.thread and (previous := recall.continuity.previous):
-        settled = history.blocks[history.turn_ends[-2]].size if len(history.turn_ends) > 1 else 0
-        application = previous.application or recall.application
-        found = [Sketch(previous.sent_at, application, previous.model, previous.message_digests, settled)]
-    return [*found, tables.sketches.get(_opening_key(request))]
+    key = ending_key(request, _turn_length(history, -1))
+    found = [tables.sketches.get(key), tables.sketches.get(_opening_key(request))]
+    previous = recall.continuity.previous
+    if not request.thread and (conversation := tables.conversations.get(tables.endings.get(key) or b"")):
+        previous = conversation.branches[0] if conversation.branches else None
+    return [*found, sketch_of_turn(previous, history, -2)] if previous else found
+
+
+def sketch_of_turn(branch: Branch, history: History, turn: int) -> Sketch:
+    """For a request that was not cut up. `turn` is the one before it in `history`, which is what it repeated."""
+    repeated = history.blocks[history.turn_ends[turn]].size if len(history.turn_ends) >= -turn else 0
+    return Sketch(branch.sent_at, branch.application, branch.model, branch.message_digests, repeated)
 
 
 def _cut_new_messages(request: Request, recall: Recall, tables: Tables, earlier: list[Sketch], start: int) -> _Passages:

@@ -1,12 +1,13 @@
 """Set the pieces of a new block against those of an earlier request."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from ..._model.chain import Chain
-from ..._model.lines import SIZE_MASK, SIZE_SHIFT, Passage, size_of
+from ..._model.lines import SIZE_SHIFT, Passage, size_of
 from ..._model.repeats import Variation, VariationKind
 from ..difference import common_length
 
@@ -33,7 +34,7 @@ class Pool:
         """Return the share of these pieces, by size, that the pool held."""
         left, repeated, run, total = self._left, 0, 0, 0
         for piece in pieces:
-            size = piece >> SIZE_SHIFT & SIZE_MASK
+            size = piece >> SIZE_SHIFT
             total += size
             if count := left.get(piece):
                 left[piece] = count - 1
@@ -59,10 +60,12 @@ def variation_in(chain: Chain, position: int, passage: Passage, earlier: Sequenc
     goes_on = len(theirs) > len(pieces) and size_of(theirs[-1:]) > 0
     if same == len(pieces) and not goes_on:
         return None
-    line = passage.line_of(same) if passage.numbered else None
-    cut = passage.line_start(same) if passage.numbered else same
+    line, splittable = None, 0
+    if lines := passage.lines:
+        line = lines[min(max(same - 1, 0), len(lines) - 1)]
+        splittable = size_of(pieces[: 1 + bisect_left(lines, line)]) if passage.splittable else 0
+        line += chain.origin(position).lines_before
     moved = same < len(pieces) and size_of(pieces[same : same + 1]) > 32 and pieces[same] in earlier
     replaced = same < len(theirs) and theirs[same] in pieces[same:]
     kind: VariationKind = "order" if moved and (replaced or not theirs) else "text"
-    splittable = size_of(pieces[:cut]) if passage.splittable else 0
     return Variation(kind, position, chain.path(position), line, size_of(pieces[:same]), splittable)

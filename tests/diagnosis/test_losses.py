@@ -156,6 +156,14 @@ def test_a_side_call_under_the_same_session_id_is_no_drift(gateway, opening):
     assert verdict(CLAUDE.post(app, ["Fix the build.", "Done.", "Thanks."], headers=SESSION)) == "hit"
 
 
+def test_a_drift_loses_only_the_text_that_came_back(gateway):
+    app, rng = gateway(), random.Random(1)
+    for number in range(3):
+        outcome = ask(app, f"Run {number}\n{RULES}", question=page(rng, 5000), headers=SESSION)
+    assert verdict(outcome) == "drift"
+    assert outcome.result.tokens_lost == pytest.approx(len(RULES) / 4, rel=0.1)
+
+
 def converse(line):
     body = {"system": [{"text": f"{line}\n{RULES * 2}"}], "messages": [{"role": "user", "content": [{"text": line}]}]}
     return "/model/us.anthropic.claude-sonnet-4-5-20250929-v1:0/converse", body

@@ -3,9 +3,11 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..._model.chain import Chain
 from ..._model.decision import Decision
 from ..._model.diagnosis import Diagnosis, Remedy
 from ..._model.recall import Recall
+from ..._model.repeats import Variation
 from ..._model.result import Drift
 from ..._model.usage import Usage
 from ..drift import IMAGES
@@ -16,6 +18,7 @@ from .suspects import by_suspects, is_harmless
 
 _TRAILING_TOKENS = 32  # providers add a few after the last block, and never cache them
 _EXACT, _ROUGH = 0.998, 0.85  # how much of a counted prefix, and of an estimated one, a hit has to cover
+_MOST = 0.7  # of the last request; if less has come back, the gap is more than an error of our estimate
 
 HIT = Diagnosis("hit", tokens_lost=0)
 
@@ -131,33 +134,44 @@ def _unmarked_before_drift(case: Case) -> int:
 
 
 def _drifted(case: Case, drift: Drift, lost: int) -> Diagnosis:
-    decision, repeats = case.decision, case.repeats
-    recall, variation = decision.recall, repeats.variation
+    recall, variation = case.decision.recall, case.repeats.variation
+    # What the last request held and this one does not could not have been read.
+    repeated = max(0, case.tokens(case.repeats.size) - case.read) if variation else lost
+    share = 1.0
+    if drift.cause == "history_trimmed":
+        share = min(1.0, repeated / lost)
+    elif repeated + case.read < _MOST * (lost + case.read):
+        lost = repeated
     if variation and not variation.path.startswith(drift.path):
         variation = None
-    remedy: Remedy = "change_prompt"
-    if drift.path == IMAGES or drift.age > lifetime_that_pays(decision):
-        remedy = "none"
-    elif remedies.may_activate(decision) and (_is_sortable(decision, drift) or 2 * _unmarked_before_drift(case) > lost):
-        remedy = "activate"
-    elif variation:
-        remedy = remedies.for_variation(case, variation, lost)
 
-    last_turns = recall.chain.turn_ends(2)
-    last_turn = range(
-        last_turns[0] + 1 if len(last_turns) > 1 else recall.chain.head, last_turns[-1] + 1 if last_turns else 0
-    )
-    first_returns = (
-        recall.chain.size_before(last_turn.stop) - recall.chain.size_before(last_turn.start) if last_turn else 0
-    )
-    recoverable = case.recoverable(lost, case.tokens(first_returns), drift.age, recall.sent_blocks)
-    if drift.cause == "history_trimmed" and repeats.variation:  # what was dropped could not have been read
-        recoverable *= min(1.0, max(0, case.tokens(repeats.size) - case.read) / lost)
+    remedy = _remedy_for_drift(case, drift, variation, lost)
     line = drift.line or (variation.line if variation else None)
-    words = advice.for_drift(recall, drift, remedy, line)
+    first_returns = case.tokens(_size_of_last_answered_turn(recall.chain))
     return Diagnosis(
-        case.outcome, "drift", lost, words, path=drift.path, line=line, remedy=remedy, recoverable=recoverable
+        case.outcome,
+        "drift",
+        lost,
+        advice.for_drift(recall, drift, remedy, line),
+        path=drift.path,
+        line=line,
+        remedy=remedy,
+        recoverable=share * case.recoverable(lost, first_returns, drift.age, recall.sent_blocks),
     )
+
+
+def _remedy_for_drift(case: Case, drift: Drift, variation: Variation | None, lost: int) -> Remedy:
+    decision = case.decision
+    if not lost or drift.path == IMAGES or drift.age > lifetime_that_pays(decision):
+        return "none"
+    if remedies.may_activate(decision) and (_is_sortable(decision, drift) or 2 * _unmarked_before_drift(case) > lost):
+        return "activate"
+    return remedies.for_variation(case, variation, lost) if variation else "change_prompt"
+
+
+def _size_of_last_answered_turn(chain: Chain) -> int:
+    ends = [chain.head, *[at + 1 for at in chain.turn_ends(2)]]
+    return chain.size_before(ends[-1]) - chain.size_before(ends[-2]) if len(ends) > 1 else 0
 
 
 def _is_sortable(decision: Decision, drift: Drift) -> bool:

@@ -142,3 +142,4 @@ def test_places_are_named_as_the_client_sent_them(gateway):
     last = outcomes[-1].result
     assert was_split(outcomes[-1])
     assert [(found.path, found.byte_offset) for found in last.findings] == [("system", len(RULES) + 15)]
+    assert (last.drift.path, last.drift.line, last.drift.byte_offset) == ("system", 92, len(RULES) + 10)

@@ -29,8 +29,8 @@ from ._stages.caller import identify
 from ._stages.diagnose import diagnose
 from ._stages.gate import classify
 from ._stages.hold import flight_to_await
-from ._stages.placement.cuts import foresee, habit_keys
 from ._stages.placement.learning import learn
+from ._stages.placement.outlook import foresee, habit_keys
 from ._stages.plan import decide
 from ._stages.recall import look_up, read_lines, recall_keys
 from ._stages.record import correct, links_to_write, record

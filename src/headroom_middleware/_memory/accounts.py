@@ -1,6 +1,6 @@
 """The running accounts of this process, and what it has seen of each caller's entries."""
 
-from .._model.account import Costs, RunningAccount, Strategy
+from .._model.account import AccountNames, Costs, RunningAccount, Strategy
 from .._model.retention import Reads, Retention
 from .table import Table
 
@@ -16,13 +16,23 @@ class Accounts:
         self._retentions = Table[Retention](_MOST, _MOST)
         self.retention = self._retentions.get
 
-    def strategy(self, names: list[bytes]) -> Strategy:
-        for name in names:
+    def strategy(self, names: AccountNames) -> Strategy:
+        for name in names.of_application + names.of_shape:
             if (account := self._accounts.get(name)) and account.strategy:
                 return account.strategy
         return "learned"
 
-    def book(self, names: list[bytes], costs: Costs, now: float) -> None:
+    def book(self, names: AccountNames, costs: Costs, now: float) -> None:
+        if self._book(names.of_application, costs, now):
+            return
+        self._book(names.of_shape, costs, now)
+        for name, wider_name in zip(names.of_application, names.of_shape, strict=True):
+            account, wider = self._accounts.get(name), self._accounts.get(wider_name)
+            if account and wider and account.established:
+                wider.hand_over(account)
+
+    def _book(self, names: list[bytes], costs: Costs, now: float) -> bool:
+        """Return whether one of these accounts was established already, so that the wider ones are left out."""
         for name in names:
             account = self._accounts.get(name) or RunningAccount(now)
             established = account.established
@@ -30,7 +40,8 @@ class Accounts:
                 self._accounts.put(name, account, busy=established)
             account.book(costs, now)
             if established:
-                return
+                return True
+        return False
 
     def count_reads(self, name: bytes, head: bool | None, history: bool | None, now: float) -> None:
         """Whether the provider still had each entry. None where there was none to have."""

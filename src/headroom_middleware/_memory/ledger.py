@@ -1,13 +1,12 @@
 """Keep the habits up to date. Evidence takes minutes to form, so a busy kind is added up only now and then."""
 
-from cachetools import LRUCache
-
 from .._model.habits import Counts, Evidence, Habit, estimate
 from .._model.records import HABITS, Habits, Tally, Visit, Writes
 from .accounts import Accounts
 from .table import Table
 
-_INTERVAL = 2.0  # seconds
+# The seconds between two settlements grow with what is known, since one more request then changes little.
+_FIRST_INTERVAL, _LONGEST_INTERVAL = 2.0, 30.0
 _NOTHING = Counts()
 
 
@@ -16,43 +15,59 @@ class Ledger:
 
     def __init__(self, table: Table[Habits]) -> None:
         self._table = table
-        self._evidence: LRUCache[tuple[tuple[bytes, ...], str], Evidence] = LRUCache(8192)
+        self._evidence = Table[Evidence](4096, 4096)
         self.accounts = Accounts()
 
     def evidence(self, visit: Visit) -> Evidence:
-        key = visit.families, visit.kind
-        try:
-            return self._evidence[key]
-        except KeyError:
-            evidence = self._evidence[key] = Evidence(Counts())
-            return evidence
+        key = _key(visit)
+        evidence = self._evidence.get(key)
+        if evidence is None:
+            evidence = Evidence(Counts())
+            self._evidence.put(key, evidence, busy=False)
+        return evidence
 
     def habit(self, visit: Visit, evidence: Evidence, now: float) -> Habit:
-        if evidence.habit is None or abs(now - evidence.estimated_at) >= _INTERVAL:
-            records = filter(None, map(self._table.get, visit.families))
-            tallies = [record.tallies[visit.kind] for record in records if visit.kind in record.tallies]
-            if evidence.counts.used and tallies:
-                tallies[-1] = tallies[-1].plus(evidence.counts.as_tally(evidence.settled_at))
-            evidence.habit = estimate(tallies, now, visit.weight)
-            evidence.estimated_at = now
+        if evidence.habit is None or abs(now - evidence.estimated_at) >= _interval(evidence):
+            evidence.habit, evidence.estimated_at = self.estimate(visit, evidence, now), now
         return evidence.habit
 
-    def open(self, visit: Visit, evidence: Evidence, now: float, writes: Writes) -> bool:
-        """Before counting: return whether this evidence is due, having added up what its last interval left."""
-        if abs(now - evidence.settled_at) < _INTERVAL:
-            return False
-        self.settle(visit, evidence, writes)
-        evidence.settled_at = now
-        return True
+    def estimate(self, visit: Visit, evidence: Evidence, now: float) -> Habit:
+        records = filter(None, map(self._table.get, visit.families))
+        tallies = [record.tallies[visit.kind] for record in records if visit.kind in record.tallies]
+        if tallies and evidence.counts != _NOTHING:
+            tallies[-1] = tallies[-1].plus(evidence.unsettled())
+        return estimate(tallies, now, visit)
 
-    def settle(self, visit: Visit, evidence: Evidence, writes: Writes) -> None:
-        if evidence.counts != _NOTHING:
-            tally = evidence.counts.as_tally(evidence.settled_at)
-            evidence.counts, evidence.habit = Counts(), None
-            for family in visit.families:
-                habits = _add(self._table.get(family) or Habits({}), visit.kind, tally)
-                self._table.put(family, habits, busy=family == visit.families[0])  # the other is not established
+    def open(self, visit: Visit, evidence: Evidence, now: float, writes: Writes | None) -> bool:
+        """Before counting: return whether this evidence is due, having added up what its last interval left."""
+        due = abs(now - evidence.settled_at) >= _interval(evidence)
+        if due:
+            self.settle(visit, evidence, writes)
+            evidence.settled_at = now
+            evidence.settlements += 1
+            self._evidence.put(_key(visit), evidence, busy=len(visit.families) == 1)
+        evidence.counted_at = now
+        return due
+
+    def settle(self, visit: Visit, evidence: Evidence, writes: Writes | None) -> None:
+        """`writes` is None where there is no shared store."""
+        if evidence.counts == _NOTHING:
+            return
+        tally = evidence.unsettled()
+        evidence.counts, evidence.habit = Counts(), None
+        for family in visit.families:
+            habits = _add(self._table.get(family) or Habits({}), visit.kind, tally)
+            self._table.put(family, habits, busy=family == visit.families[0])  # the other is not established
+            if writes is not None:
                 _add(writes.increments.setdefault(HABITS + family, Habits({})), visit.kind, tally)
+
+
+def _key(visit: Visit) -> bytes:
+    return b"".join(visit.families) + visit.kind.encode()
+
+
+def _interval(evidence: Evidence) -> float:
+    return min(_FIRST_INTERVAL + evidence.settlements / 2, _LONGEST_INTERVAL)
 
 
 def _add(habits: Habits, kind: str, tally: Tally) -> Habits:

@@ -1,6 +1,6 @@
 """The running account: how far each strategy would be ahead of the one that is followed, on the same requests."""
 
-from math import ceil, exp
+from math import ceil, exp, inf, sqrt
 from typing import Literal
 
 from msgspec import Struct
@@ -15,8 +15,16 @@ _MEMORY_SECONDS = 2 * LONG_TTL
 _MEMORY_REQUESTS = 64
 _ESTABLISHED = 16  # requests after which an account stands by itself
 _TOLERANCE = 0.02  # of the bill: less than this is noise
+_DEVIATIONS = 2  # so that a few large requests decide nothing
 _MOST_DEBT = 3  # requests' worth that a simple strategy can bank, so that it is soon left when the client changes
 _DUE_DATES = 5  # in each lifetime
+
+
+class AccountNames(Struct, gc=False):
+    """Each list has the caller's own account, and then the one that all callers share."""
+
+    of_application: list[bytes]
+    of_shape: list[bytes]  # for applications that have yet to last, such as a system prompt that is always new
 
 
 class Costs(Struct, gc=False):
@@ -35,6 +43,8 @@ class RunningAccount(Struct, gc=False):
     usual_size: float = 0.0
     paid: float = 0.0
     leads: dict[Strategy, float] = {}
+    swings: dict[Strategy, float] = {}  # the squares of what each request added to a lead
+    stake: float = inf  # the most that may count as invested: for a simple strategy, the lead that it had shown
     invested: dict[float, float] = {}  # premiums that may yet pay, by when their entries lapse
 
     @property
@@ -48,19 +58,38 @@ class RunningAccount(Struct, gc=False):
         self.booked_at = now
         self.requests += 1
         self.usual_size += (costs.size - self.usual_size) / min(self.requests, _MEMORY_REQUESTS)
-        if self.requests == _ESTABLISHED:
-            self.strategy = costs.followed
 
-        paid, leads = costs.by_strategy[costs.followed], self.leads
+        paid, leads, swings = costs.by_strategy[costs.followed], self.leads, self.swings
+        least = -inf if costs.followed == "learned" else -_MOST_DEBT * self.usual_size
         self.paid = self.paid * fading + paid
-        self.leads = {name: leads.get(name, 0.0) * fading + paid - cost for name, cost in costs.by_strategy.items()}
-        if costs.followed != "learned":
-            least = -_MOST_DEBT * self.usual_size
-            self.leads = {name: max(lead, least) for name, lead in self.leads.items()}
+        for strategy, cost in costs.by_strategy.items():
+            leads[strategy] = max(leads.get(strategy, 0.0) * fading + paid - cost, least)
+            swings[strategy] = swings.get(strategy, 0.0) * fading**2 + (paid - cost) ** 2
         for lifetime, premium in costs.premiums.items():
             self._invest(premium, lifetime, now)
-        if max(self.leads.values()) > self.usual_size:
+        if max(leads.values()) > self.usual_size:
             self._review(costs.followed, now)
+        if self.strategy is None and self.established:
+            self._take_over(costs.followed)
+
+    def hand_over(self, successor: "RunningAccount") -> None:
+        """Take out an application that has lasted: what its first writes earn will not be booked here."""
+        if successor.leads.keys() == self.leads.keys() and successor.strategy == self.strategy:
+            self.paid = max(0.0, self.paid - successor.paid)
+            self.leads = {name: lead - successor.leads[name] for name, lead in self.leads.items()}
+
+    def _take_over(self, followed: Strategy) -> None:
+        """A wider account's simple strategy is kept only if it has proved itself here too."""
+        if followed == "learned":
+            self.strategy = followed
+        elif self.leads["learned"] < -self.usual_size:
+            self.strategy, self.stake = followed, -self.leads["learned"]
+        else:
+            self._change_to("learned")
+
+    def _change_to(self, strategy: Strategy) -> None:
+        self.stake = inf if strategy == "learned" else self.leads[strategy]
+        self.strategy, self.paid, self.leads, self.swings, self.invested = strategy, 0.0, {}, {}, {}
 
     def _invest(self, premium: float, lifetime: int, now: float) -> None:
         step = lifetime / _DUE_DATES
@@ -70,10 +99,15 @@ class RunningAccount(Struct, gc=False):
         self.invested[due] = self.invested.get(due, 0.0) + premium
 
     def _review(self, followed: Strategy, now: float) -> None:
-        """Change to a strategy that leads by one request, beyond the noise and what is still invested."""
-        margin = self.usual_size + sum(premium for due, premium in self.invested.items() if due > now)
-        noise = _TOLERANCE * self.paid
-        clear_leads = {name: lead if name == "learned" else lead - noise for name, lead in self.leads.items()}
-        best = max(clear_leads, key=clear_leads.__getitem__)
-        if best != followed and clear_leads[best] > margin:
-            self.strategy, self.paid, self.leads, self.invested = best, 0.0, {}, {}
+        """Change to the strategy that leads most clearly, if that is by more than what is still invested."""
+        invested = sum(premium for due, premium in self.invested.items() if due > now)
+        best = max(self.leads, key=self._clear_lead)
+        if best != followed and self._clear_lead(best) > min(invested, self.stake):
+            self._change_to(best)
+
+    def _clear_lead(self, strategy: Strategy) -> float:
+        """The learned strategy has the benefit of the doubt. A simple one must lead by more than luck gives."""
+        if strategy == "learned":
+            return self.leads[strategy] - self.usual_size
+        luck = _DEVIATIONS * sqrt(self.swings[strategy])
+        return self.leads[strategy] - max(luck, self.usual_size + _TOLERANCE * self.paid)

@@ -10,14 +10,21 @@ from math import exp, inf
 
 from msgspec import Struct
 
-from .records import TALLY_SCALES, Tally
+from .records import TALLY_SCALES, Tally, Visit
 
 # The places in a tally. Uses that did not come back soon have three scales to age them by, and the three views.
 _FRESH, _YOUNG, _WAITING = 0, 1, 2
 _NOT_SOON, _SOON, _LATE = 3, 6, 9
 _KEPT, _LOST = 12, 13  # only version 0.1 counts here: lost entries are now counted for each caller
 _VIEWS = [(view, TALLY_SCALES[_NOT_SOON + view]) for view in (2, 1, 0)]
+_YOUTH = 2 * TALLY_SCALES[_YOUNG] - TALLY_SCALES[_FRESH]  # seconds that a use takes, on average, to count in full
+# Of the returns that come after five minutes, this share is expected within a few more, and the rest over the hour.
+_SHORT_PAUSES = 0.4
+
+SLOW_TURN = ("slow turn 0", "slow turn 1")  # the kinds of the last blocks of a turn that follows such a pause
 _PRIOR_USES = 3.0  # how many uses a prior is worth
+_PRIOR_SOON, _PRIOR_LATE = 0.9, 0.25
+_PRIOR_LATE_AGAIN = 0.5  # who has paused once is likelier to pause again
 
 
 class Habit(Struct, gc=False):
@@ -41,6 +48,14 @@ class Counts(Struct, gc=False):
     undone: float = 0.0  # the part of `soon` that follows a use which we counted
     undone_age: float = 0.0  # that, times the age of those uses
 
+    def add_unseen(self, weight: int, late: bool) -> None:
+        """Uses that are over, and that came back."""
+        if late:
+            self.used += weight
+            self.late += weight
+        else:
+            self.soon += weight
+
     def as_tally(self, at: float) -> Tally:
         age = self.undone and self.undone_age / self.undone
         not_soon = [self.used - self.undone * exp(-age / scale) for scale in TALLY_SCALES[:_SOON]]
@@ -54,21 +69,35 @@ class Evidence(Struct, gc=False):
     habit: Habit | None = None
     estimated_at: float = -inf
     settled_at: float = -inf
+    counted_at: float = -inf
+    settlements: int = 0
+
+    def unsettled(self) -> Tally:
+        return self.counts.as_tally((self.settled_at + self.counted_at) / 2)
 
 
-def estimate(tallies: list[Tally], now: float, weight: int) -> Habit:
-    """Each tally starts from the answer of the one before. `weight`, that of the prefix at hand, scales the prior."""
-    soon, late, kept = 0.9, 0.25, 1.0
-    strength, waiting_scale = _PRIOR_USES * max(weight, 1), TALLY_SCALES[_WAITING]
+def estimate(tallies: list[Tally], now: float, visit: Visit) -> Habit:
+    """Each tally starts from the answer of the one before. The weight of the prefix at hand scales the prior."""
+    soon, kept = _PRIOR_SOON, 1.0
+    late = _PRIOR_LATE_AGAIN if visit.kind in SLOW_TURN else _PRIOR_LATE
+    strength = _PRIOR_USES * max(visit.weight, 1)
     for tally in tallies:
         sums = tally.as_of(now)
         too_young = 2 * sums[_YOUNG] - sums[_FRESH]  # nearly all of a use at first, and half of it after 75 s
         for view, scale in _VIEWS:
-            not_soon, came_soon, came_late = sums[_NOT_SOON + view], sums[_SOON + view], sums[_LATE + view]
-            overdue = max(0.0, not_soon - too_young)
+            came_soon, came_late = sums[_SOON + view], sums[_LATE + view]
+            # A use that counts late has faded by then, while a return counts at once. The factor makes up for that.
+            overdue = max(0.0, sums[_NOT_SOON + view] - too_young) * scale / (scale - _YOUTH)
             soon = (came_soon + strength * soon) / (came_soon + overdue + strength)
-            if scale > waiting_scale:  # the fastest view forgets a use before its hour is up
-                long_overdue = (not_soon - sums[_WAITING]) * scale / (scale - waiting_scale)
+            if scale > TALLY_SCALES[_WAITING]:  # the fastest view forgets a use before its hour is up
+                long_overdue = _SHORT_PAUSES * _waited(sums, view, _NOT_SOON)
+                long_overdue += (1 - _SHORT_PAUSES) * _waited(sums, view, _WAITING)
                 late = (came_late + strength * late) / (max(came_late, long_overdue) + strength)
         kept = (sums[_KEPT] + strength * kept) / (sums[_KEPT] + sums[_LOST] + strength)
     return Habit(kept * soon, kept * (soon + (1 - soon) * late))
+
+
+def _waited(sums: list[float], view: int, wait: int) -> float:
+    """The uses of a view that did not come back soon, each counted as far as the sum at `wait` has forgotten it."""
+    scale = TALLY_SCALES[_NOT_SOON + view]
+    return (sums[_NOT_SOON + view] - sums[wait]) * scale / (scale - TALLY_SCALES[wait])

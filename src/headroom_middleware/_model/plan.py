@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from .account import Strategy
+from .account import AccountNames, Strategy
 from .habits import Evidence, Habit
 from .records import Link, Visit
 
@@ -40,7 +40,7 @@ class Outlook(Struct, gc=False):
     retention_name: bytes
     head_kept: float  # the chances that the provider still has such an entry of this caller's
     history_kept: float
-    account_names: list[bytes]  # of the running accounts that the request is booked to, the narrowest first
+    account_names: AccountNames
     strategy: Strategy
 
 

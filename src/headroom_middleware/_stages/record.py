@@ -9,6 +9,7 @@ from .._model.prompt import LONG_TTL, SHORT_TTL
 from .._model.recall import Recall
 from .._model.records import Link
 from .._model.usage import Usage
+from .placement.cuts import passed_over
 
 _NEW_BLOCKS = 4  # remembered at each end of what is new
 _POPULAR = 8  # uses after which a prefix counts as busy, whoever sends it
@@ -33,8 +34,10 @@ def record(decision: Decision, table: Table[Link], busy: bool) -> Written:
     unmarked = chain.rules.lifetime if chain.rules.style == "automatic" else 0
     fixed, learned = (plan.alternatives.fixed, plan.alternatives.learned) if plan.alternatives else ({}, {})
 
+    returned = [at for at in passed_over(recall) if (link := table.get(chain.link(at))) and link.visit]
+
     written = Written({}, {})
-    for at in {*chain.head_ends, *links, *_new_positions(recall), *markers, *visits, *fixed, *learned}:
+    for at in {*chain.head_ends, *links, *returned, *_new_positions(recall), *markers, *visits, *fixed, *learned}:
         key = recall.sought.get(at) or chain.link(at)
         old = table.get(key) or _NEVER_SENT  # read again: a parallel request may have come in since
         lifetime, cached_at = old.lifetime, old.cached_at

@@ -82,10 +82,10 @@ def _cheapest_writes(recall: Recall, outlook: Outlook, live: int, long_allowed: 
             soon, pause = habit.short, habit.long - habit.short
             if cut.position < outlook.being_written:  # it will be there in any case
                 soon = pause = 0.0
-            elif cut.position >= chain.head or recall.sent_blocks < chain.head or recall.continues:
+            elif cut.position >= chain.head:
                 pause += soon * outlook.later_pause
             else:
-                pause = habit.late
+                pause += soon * max(outlook.later_pause, habit.late)
             gain = size * (1 - _SHORT_WRITE + soon * (_SHORT_WRITE - read_price))
             so_far = _Option(so_far.gain + gain, long=so_far.long, short=Wish(cut.position, _LIKELY, habit.short))
             if long_allowed:

@@ -1,103 +1,92 @@
-"""Gather what has been learned that bears on one request."""
+"""Divide a prompt where its parts may have different futures, and name the kind of each part."""
 
-from ..._memory.in_flight import InFlight
-from ..._memory.ledger import Ledger
 from ..._model.chain import Chain
-from ..._model.habits import Habit
-from ..._model.plan import Cut, Outlook
+from ..._model.habits import SLOW_TURN
+from ..._model.prompt import SHORT_TTL
 from ..._model.recall import Recall
-from ..._model.records import HABITS, Visit
-from ..._model.request import Policy, Request
-from .kinds import QUICK_TURN, SLOW_TURN, divide
+from ..._model.records import Visit
 from .sites import Sites
 
-_UNREADABLE_SECONDS = 0.5  # an entry can be read once its answer has begun, and none begins sooner
-_LONG_CONVERSATION = 16
-_RELIABLE = 0.9  # the share of a caller's entries that must be kept, for its bills to speak for other callers
+_ESTABLISHED = 24  # uses after which a prefix is a family of its own, and no longer borrows from its parent
+_BULK_BLOCKS = 8  # the first blocks of an opening, among which its bulk is sought
+
+# The kinds of the last blocks, the very last first.
+QUICK_TURN = ("quick turn 0", "quick turn 1")
+_OPENING = ("opening 0", "opening 1", "opening 2")
+_UNSEEN_HISTORY = ("unseen history 0", "unseen history 1", "unseen history 2")
 
 
-def habit_keys(request: Request, chain: Chain, policy: Policy) -> list[bytes]:
-    """What `foresee` would want of a shared store: every family that the request can turn out to be in."""
-    if not _learns(chain, policy):
+def divide(recall: Recall, sites: Sites) -> tuple[tuple[bytes, ...], dict[int, Visit]]:
+    """The request's families, and a visit for each cut, in order."""
+    chain = recall.chain
+    known = [at for at in chain.head_ends if at in recall.links]
+    families = _families(recall, known)
+    kinds: dict[int, str] = {}
+    for position, kind in _kinds(recall, known[-1] if known else None):
+        if (site := sites.at_or_before(position)) is not None:
+            kinds.setdefault(site, kind)
+
+    visits, covered = {}, 0
+    for position in sorted(kinds):
+        size = chain.size_through(position)
+        visits[position] = Visit(families, kinds[position], max(size - covered, 0))
+        covered = size
+    return families, visits
+
+
+def _families(recall: Recall, known: list[int]) -> tuple[bytes, ...]:
+    """A family is the deepest part of the head that was sent before. A head that is all new has only its shape."""
+    chain = recall.chain
+    established = [at for at in known if recall.links[at].uses >= _ESTABLISHED]
+    parent = chain.head_ends[established[-1]] if established else chain.shape
+    if known[-1:] == established[-1:]:
+        return (parent,)
+    return parent, chain.head_ends[known[-1]]
+
+
+def _kinds(recall: Recall, known_head: int | None) -> list[tuple[int, str]]:
+    """Positions with their kinds. Where two fall on one site, the first wins."""
+    chain, sent, tail = recall.chain, recall.sent_blocks, recall.chain.tail
+    kinds = []
+    for at in chain.head_ends:
+        if at == known_head:
+            kinds.append((at, f"known head {min(at, 8)}"))
+        elif known_head is None or at > known_head:
+            kinds.append((at, f"new head {min(at, 8)}"))
+    last: tuple[str, ...]
+    if recall.continues:
+        gap = (recall.now - recall.links[sent - 1].sent_at) / recall.turns_since
+        last = (QUICK_TURN if gap <= SHORT_TTL else SLOW_TURN)[: recall.open_ends]
+    else:
+        last = _UNSEEN_HISTORY if recall.turns_since else _OPENING
+        if sent > chain.head:
+            kinds.append((sent - 1, "shared opening"))
+    first = max(sent, chain.head)
+    kinds += zip(range(tail, first - 1, -1), last, strict=False)
+    if last is _OPENING and (earlier := range(first, tail - len(last) + 1)[:_BULK_BLOCKS]):
+        # A document, say, with any number of small blocks after it.
+        kinds.append((max(earlier, key=lambda at: chain.size_through(at) - chain.size_before(at)), "opening bulk"))
+    if recall.turns_since and recall.open_ends > 1:
+        # A client that dresses up its newest message sends it plain next time, so that the two part before it.
+        answer = _before_message(chain, tail)
+        if first <= answer < tail:
+            kinds.append((answer, "last answer"))
+    return kinds
+
+
+def _before_message(chain: Chain, position: int) -> int:
+    """The last position before the message that holds this one."""
+    message = chain.blocks[position].message
+    return chain.head - 1 + (chain.prompt.history.messages[message - 1].blocks_end if message else 0)
+
+
+def passed_over(recall: Recall) -> list[int]:
+    """Where the request before this one may have had cuts that the look-up, content with a live entry, left out."""
+    chain, last = recall.chain, recall.sent_blocks - 1
+    if recall.live_blocks <= chain.head:
         return []
-    return [HABITS + family for family in (chain.shape, *chain.head_ends.values())]
-
-
-def foresee(
-    request: Request, recall: Recall, policy: Policy, ledger: Ledger, in_flight: InFlight | None = None
-) -> Outlook | None:
-    chain, now = recall.chain, recall.now
-    if not _learns(chain, policy):
-        return None
-    families, visits = divide(recall, Sites(chain, policy))
-    retention_name, head_kept, history_kept = families[0] + request.caller.id, 1.0, 1.0
-    if retention := ledger.accounts.retention(retention_name):
-        head_kept, history_kept = retention.head.chance_kept(now), retention.history.chance_kept(now)
-    account_names = _account_names(request, recall, shared=min(head_kept, history_kept) >= _RELIABLE)
-    strategy = ledger.accounts.strategy(account_names)
-    entries = _live_entries(recall) if strategy == "learned" else _learned_entries(recall)
-
-    cached_blocks = max(entries) + 1 if entries else 0
-    cuts = []
-    for position, visit in visits.items():
-        evidence, habit = ledger.evidence(visit), None
-        if position >= cached_blocks:
-            habit = ledger.habit(visit, evidence, now)
-            kept = head_kept if position < chain.head else history_kept
-            if kept < 1:
-                habit = Habit(kept * habit.short, kept * habit.long)
-        cuts.append(Cut(position, chain.size_through(position), visit, evidence, habit))
-
-    being_written = in_flight.pending_blocks(recall.sought, since=now - _UNREADABLE_SECONDS) if in_flight else 0
-    later_pause = _later_pause(recall, cuts, ledger)
-    return Outlook(
-        cuts, entries, later_pause, being_written, retention_name, head_kept, history_kept, account_names, strategy
-    )
-
-
-def _learns(chain: Chain, policy: Policy) -> bool:
-    if chain.prompt.call.warm_up:  # its prefix is for others to read, and says nothing of how they behave
-        return False
-    return policy.settings.placement == "adaptive" and chain.rules.style != "automatic" and not chain.api.always_marks
-
-
-def _account_names(request: Request, recall: Recall, shared: bool) -> list[bytes]:
-    """The caller's own account comes before the one that all share, so that nobody else can decide its bill.
-
-    A prompt that is always new has no lasting application, but it has a shape.
-    """
-    shape, caller = recall.chain.shape, request.caller.id
-    if recall.application is None:
-        return [shape + caller, shape] if shared else [shape + caller]
-    application = shape + recall.application.encode()  # the shape names the upstream account and the model too
-    return (
-        [application + caller, application, shape + caller, shape] if shared else [application + caller, shape + caller]
-    )
-
-
-def _live_entries(recall: Recall) -> dict[int, int]:
-    return {at: link.lifetime for at, link in recall.links.items() if at < recall.live_blocks and link.lifetime}
-
-
-def _learned_entries(recall: Recall) -> dict[int, int]:
-    """What the provider would hold, had the learned strategy been followed."""
-    entries = {}
-    for at, link in recall.links.items():
-        lifetime = link.lifetime if link.learned_lifetime is None else link.learned_lifetime
-        if lifetime and recall.now - link.sent_at <= lifetime:
-            entries[at] = lifetime
-    return entries
-
-
-def _later_pause(recall: Recall, cuts: list[Cut], ledger: Ledger) -> float:
-    last = cuts[-1] if cuts else None
-    if last is None or last.habit is None:
-        return 0.0
-    if last.visit.kind == QUICK_TURN[0]:
-        return last.habit.late
-    turn = Visit(last.visit.families, QUICK_TURN[0], last.visit.weight)
-    chance = ledger.habit(turn, ledger.evidence(turn), recall.now).late
-    if last.visit.kind == SLOW_TURN[0]:
-        turns = len(recall.chain.prompt.history.turn_ends)
-        chance += (1 - chance) * turns / (turns + _LONG_CONVERSATION)
-    return chance
+    visit = recall.links[last].visit
+    if visit is None or (visit.kind == QUICK_TURN[0] and recall.open_ends == 1):
+        return []
+    positions = [*range(chain.head, chain.head + _BULK_BLOCKS), last - len(_OPENING) + 1, _before_message(chain, last)]
+    return [at for at in positions if chain.head <= at < last and at not in recall.sought]

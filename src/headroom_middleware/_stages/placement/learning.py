@@ -11,12 +11,14 @@ from ..._model.records import Link, Writes
 from ..._model.usage import Usage
 from .booking import costs_of
 
+_MOST_OF = 0.9  # a prefix was read if this much of its tokens were, or half where they are an estimate
+
 
 def learn(decision: Decision, written: Written, usage: Usage, ledger: Ledger, writes: Writes) -> None:
     recall, outlook, plan = decision.recall, decision.outlook, decision.plan
     if outlook is None or (usage.error and not usage.write):
         return
-    _count_habits(recall, outlook.cuts, written, usage, ledger, writes)
+    _count_habits(recall, outlook.cuts, written, usage, ledger, writes if decision.policy.settings.store else None)
     if recall.live_blocks and usage.read is not None and not usage.error:
         _count_reads(recall, usage, ledger.accounts, outlook.retention_name)
     if plan.alternatives and (costs := costs_of(recall, outlook, plan.alternatives, usage)):
@@ -24,7 +26,7 @@ def learn(decision: Decision, written: Written, usage: Usage, ledger: Ledger, wr
 
 
 def _count_habits(
-    recall: Recall, cuts: list[Cut], written: Written, usage: Usage, ledger: Ledger, writes: Writes
+    recall: Recall, cuts: list[Cut], written: Written, usage: Usage, ledger: Ledger, writes: Writes | None
 ) -> None:
     returns = [
         (at, link, link.visit, ledger.evidence(link.visit)) for at, link in written.replaced.items() if link.visit
@@ -36,14 +38,31 @@ def _count_habits(
         cut.evidence.counts.used += cut.visit.weight
     for at, link, visit, evidence in returns:
         _count_return(recall, at, link, visit.weight, usage, evidence.counts)
-    if not recall.continues and recall.read_unseen_turns(usage):  # another worker marked the like, and it paid
-        for cut in cuts:
-            if cut.position >= recall.sent_blocks and usage.long_write:
-                cut.evidence.counts.late += cut.visit.weight
-            elif cut.position >= recall.sent_blocks:
-                cut.evidence.counts.soon += cut.visit.weight
+    _count_other_workers(recall, cuts, usage)
     for visit, evidence in due:
         ledger.settle(visit, evidence, writes)
+
+
+def _count_other_workers(recall: Recall, cuts: list[Cut], usage: Usage) -> None:
+    """Without a shared store a worker misses most returns, but a request can show that the like of it came back."""
+    unseen = [cut for cut in cuts if cut.position >= recall.sent_blocks]
+    if recall.continues:
+        last = recall.links[recall.sent_blocks - 1]
+        gap = (recall.now - last.sent_at) / recall.turns_since
+        if last.whole and recall.turns_since > 1 and gap <= LONG_TTL:  # each turn in between was followed by another
+            for cut in unseen:
+                cut.evidence.counts.add_unseen((recall.turns_since - 1) * cut.visit.weight, late=gap > SHORT_TTL)
+    elif recall.read_unseen_turns(usage):
+        for cut in unseen:
+            if usage.long_write:
+                cut.evidence.counts.late += cut.visit.weight
+            else:
+                cut.evidence.counts.soon += cut.visit.weight
+    elif usage.read and not usage.several_passes:
+        for cut in unseen:
+            start, end = recall.tokens_before(cut.position, usage), recall.tokens_through(cut.position, usage)
+            if usage.read >= _MOST_OF * end > start:
+                cut.evidence.counts.soon += cut.visit.weight
 
 
 def _count_return(recall: Recall, position: int, link: Link, weight: int, usage: Usage, counts: Counts) -> None:
@@ -62,7 +81,7 @@ def _count_return(recall: Recall, position: int, link: Link, weight: int, usage:
 
 def _was_read(recall: Recall, position: int, link: Link, usage: Usage) -> bool:
     tokens = link.tokens or recall.tokens_through(position, usage)
-    return usage.read is not None and usage.read >= tokens * (0.9 if link.exact else 0.5)
+    return usage.read is not None and usage.read >= tokens * (_MOST_OF if link.exact else 0.5)
 
 
 def _count_reads(recall: Recall, usage: Usage, accounts: Accounts, name: bytes) -> None:

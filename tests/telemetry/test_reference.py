@@ -2,6 +2,7 @@
 
 import logging
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from uuid import UUID
 
@@ -27,11 +28,11 @@ from tests.support.servers import ROOT
 from tests.telemetry.emitted import metrics
 
 PAGE = (ROOT / "docs" / "telemetry.md").read_text(encoding="utf-8")
-DOCUMENTED = set(re.findall(r"`([^`\n]+)`", PAGE))
+DOCUMENTED = set(re.findall(r"`([^`\n]+)`", PAGE.replace("{name}", "name")))
 
 # Every other string is taken for a value from a fixed set, which the page must list.
 FREE_TEXT = re.compile(
-    r"gen_ai\.(?!operation).*|error\.type|.*\.(paths?|advice|reasons|declined|recommendation|types|affinity_key|\w+_hash)"
+    r"gen_ai\.(?!operation).*|error\.type|.*\.(paths?|advice|reasons|declined|recommendation|types|affinity_key|app|caller|label\.\w+|\w+_hash)"
 )
 
 
@@ -106,11 +107,36 @@ def tour_of_answers(app):
         CLAUDE.post(app, model="claude-sonnet-5")
 
 
+def tour_of_options(app):
+    app.answer = app.emulate
+    rules = "".join(f"Rule {number} is to be followed.\n" for number in range(400))
+    for headers in ({}, {"x-split": "1"}):
+        for number in range(4):
+            system = f"{rules}Ticket {number}{headers}"
+            CLAUDE.post(app, dialogue(1, f"ticket {number}"), system=system, tools=(), headers=headers)
+
+    def ask_meanwhile(call):
+        app.answer = app.emulate
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(CLAUDE.post, app, system=prose("a burst", 3000), after=0).result()
+        return app.emulate(call)
+
+    app.answer = ask_meanwhile
+    CLAUDE.post(app, system=prose("a burst", 3000))
+
+
 @pytest.fixture
 def toured(gateway, caplog):
     caplog.set_level(logging.INFO, "headroom_middleware")
-    app = gateway(holdout=1e-9, max_body_bytes=2**19, auth_mode=lambda headers: 1 / 0 if "x-fault" in headers else None)
-    for tour in (tour_of_edits, tour_of_drift, tour_of_skips, tour_of_answers):
+    app = gateway(
+        holdout=1e-9,
+        max_body_bytes=2**19,
+        auth_mode=lambda headers: 1 / 0 if "x-fault" in headers else None,
+        labels=lambda headers: {"name": "search"},
+        split_text=lambda headers: "x-split" in headers,
+        hold_cold=0.01,
+    )
+    for tour in (tour_of_edits, tour_of_options, tour_of_drift, tour_of_skips, tour_of_answers):
         tour(app)
     return app
 

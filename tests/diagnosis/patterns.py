@@ -91,6 +91,10 @@ def short_chats(rng, faulty, size, opening=2500):
         yield now, {"history": [f"It is {clock(now * faulty)}.\n{texts[0]}", *texts[1:]], "system": rules}
 
 
+def brief_chats(rng, faulty, size):
+    return short_chats(rng, faulty, 2 * size, opening=300)
+
+
 def short_chats_under_a_clock(rng, faulty, size):
     rules = page(rng, 1500)
     for now, texts in chats(rng, size // 2, (2, 3)):
@@ -215,6 +219,7 @@ PATTERNS = [
     Pattern(passages_in_system, "system", "split_text", 81),
     Pattern(short_chats, "messages[0]", "change_prompt", 1),
     Pattern(short_chats, "messages[1]", "change_prompt", 1, GPT4_CHAT),
+    Pattern(brief_chats, "messages[0]", "change_prompt", 1),
     Pattern(short_chats_under_a_clock, "system", "change_prompt", 1),
     Pattern(long_chats, "messages[0]", "change_prompt", 1),
     Pattern(long_chats, "input[1]", "change_prompt", 1, GPT5_RESPONSES),

@@ -75,4 +75,4 @@ def _keep_ending(request: Request, recall: Recall, repeats: Repeats, tables: Tab
 
 def _is_in_old_turns(recall: Recall, position: int) -> bool:
     ends = recall.chain.turn_ends(1)
-    return bool(ends) and recall.chain.head < position <= ends[0] and not recall.continuity.drift
+    return bool(ends) and recall.chain.head <= position <= ends[0] and not recall.continuity.drift

@@ -88,12 +88,16 @@ class Case(Struct, gc=False):
         position = bisect_left(range(len(chain.blocks)), beyond, lo=start, key=middle) if beyond > 0 else start
         return chain.path(min(position, len(chain.blocks) - 1))
 
-    def recoverable(self, lost: int, first_returns: int, age: float, position: int) -> float:
-        """Text from `position` on that goes unmarked saves the premium of a write. Its first return repays that."""
+    def recoverable(self, lost: int, first_returns: int, age: float, position: int, new: int = 0) -> float:
+        """Text from `position` on that went unmarked, or had too short a lifetime, saved a premium when it was first
+        sent. Its first return repays that. `new` tokens would have been written now, whether or not they return."""
         rules, marked = self.decision.recall.chain.rules, self.decision.plan.lifetimes
-        is_written = any(at >= position for at in marked) or 2 * (self.usage.write or 0) > lost
-        if rules.style == "automatic" or is_written or not lost:
+        if rules.style == "automatic" or not lost:
             return 1.0
-        lifetime = LONG_TTL if rules.style == "markers" and age > SHORT_TTL else SHORT_TTL
-        premium = (WRITE_PRICES[lifetime] - 1) * min(first_returns, lost)
-        return max(0.0, 1 - premium / ((1 - rules.read_price) * lost))
+        lifetime = max([each for at, each in marked.items() if at >= position], default=0)
+        is_written = lifetime or 2 * (self.usage.write or 0) > lost
+        usual = WRITE_PRICES[SHORT_TTL] if is_written else 1.0
+        paid = WRITE_PRICES.get(lifetime, usual)
+        needed = WRITE_PRICES[LONG_TTL if rules.style == "markers" and age > SHORT_TTL else SHORT_TTL]
+        premium = (needed - usual) * (min(first_returns, lost) + new)
+        return max(0.0, 1 - premium / ((paid - rules.read_price) * lost))

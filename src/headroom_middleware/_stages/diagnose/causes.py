@@ -190,9 +190,14 @@ def _not_marked(case: Case, entry: int | None, lost: int) -> Diagnosis:
         whose = "lookback"
     else:
         whose = plan.chooser
+    return not_marked(case, whose, lost, _first_returns(case), recall.now - last.sent_at if last else 0.0)
+
+
+def _first_returns(case: Case) -> int:
+    """The tokens of the prefix that had been sent only once."""
+    recall = case.decision.recall
     returned = max((at + 1 for at, link in recall.links.items() if link.uses > 1), default=0)
-    first_returns = case.tokens(recall.chain.size_before(recall.sent_blocks) - recall.chain.size_before(returned))
-    return not_marked(case, whose, lost, first_returns, recall.now - last.sent_at if last else 0.0)
+    return case.tokens(recall.chain.size_before(recall.sent_blocks) - recall.chain.size_before(returned))
 
 
 def not_marked(case: Case, whose: str, lost: int, first_returns: int, age: float) -> Diagnosis:
@@ -217,4 +222,7 @@ def _expired(case: Case, entry: int, lost: int) -> Diagnosis:
     latest = min(lapsed, key=lambda link: (now - link.cached_at, link.lifetime))
     idle = now - latest.cached_at
     words = advice.expired(recall, idle, latest.lifetime)
-    return Diagnosis(case.outcome, "expired", lost, words, idle=idle, path=case.first_unread(), remedy="none")
+    share = case.recoverable(lost, _first_returns(case), idle, entry)
+    return Diagnosis(
+        case.outcome, "expired", lost, words, idle=idle, path=case.first_unread(), remedy="none", recoverable=share
+    )

@@ -9,6 +9,7 @@ from .case import Case
 from .causes import not_marked
 
 _LEAST_LOSS = 512  # tokens, where the host has no minimum
+_LEAST_LOST_HISTORY = 128
 _ROUGH = 0.15  # how far a count that is shared out by size may be off
 
 
@@ -25,6 +26,8 @@ def with_repeats(case: Case, diagnosis: Diagnosis) -> Diagnosis:
     unread = max(0, case.tokens(repeats.size) - case.read)
     unstable = min(unread, _tokens_in_the_way(case, variation, repeats.size - common)) if variation else 0
     least = max(case.minimum(), _LEAST_LOSS)
+    if variation and variation.position >= chain.head and chain.prompt.history.turn_ends:
+        least = max(case.minimum() - case.read, case.block_size(), _LEAST_LOST_HISTORY)  # it recurs with every turn
 
     uncovered = _uncovered(case, common)
     if diagnosis.cause == "not_marked" and uncovered > blamed:
@@ -68,6 +71,11 @@ def _uncovered(case: Case, common: int) -> int:
 
 def _placed(case: Case, variation: Variation, diagnosis: Diagnosis, lost: int) -> Diagnosis:
     repeats, remedy = case.repeats, remedies.for_variation(case, variation, lost)
+    chain, first_returns, new = case.decision.recall.chain, case.tokens(repeats.first_returns), 0
+    turns = len(chain.prompt.history.turn_ends)
+    if turns and variation.position >= chain.head:
+        # A sound conversation writes each turn as it comes, its last too. Only its opening is yet to be paid for.
+        first_returns, new = first_returns if turns == 1 else 0, max(0, case.input - case.read - lost)
     return replace(
         diagnosis,
         tokens_lost=lost,
@@ -75,5 +83,5 @@ def _placed(case: Case, variation: Variation, diagnosis: Diagnosis, lost: int) -
         path=variation.path,
         line=variation.line,
         remedy=remedy,
-        recoverable=case.recoverable(lost, case.tokens(repeats.first_returns), repeats.age, variation.position),
+        recoverable=case.recoverable(lost, first_returns, repeats.age, variation.position, new),
     )

@@ -62,7 +62,10 @@ def compare_history(
         return Comparison(0), None, []
     messages = history.message_digests[: MAX_MESSAGES * SHORT_DIGEST_BYTES]
     is_first = recall.kinship is not None and not recall.kinship.earlier and recall.continuity.previous is None
-    if history.blocks[-1].size - sent < _LEAST_UNSENT or (is_first and history.turn_ends):
+    is_slight = history.blocks[-1].size - sent < _LEAST_UNSENT and not tables.rewrites_history(
+        recall.application, request.now
+    )
+    if is_slight or (is_first and history.turn_ends):
         sketch = Sketch(request.now, recall.application, model, messages, sent)
         return Comparison(sent), sketch, [_opening_key(request)] if history.turn_ends else []
 
@@ -140,6 +143,8 @@ def _compare(chain: Chain, start: int, passages: _Passages, earlier: Sketch, now
     size = float(chain.size_before(start) - chain.size_before(chain.head))
     for index in range(_message_at(history, start - chain.head), len(ours)):
         positions = _positions(chain, index)
+        if positions[0] > chain.tail:  # a prefill has to stand last
+            break
         if index in whole:
             size += chain.size_through(positions[-1]) - chain.size_before(max(positions[0], start))
         for position, passage in zip(positions, () if index in whole else passages.get(index, ()), strict=False):

@@ -48,12 +48,12 @@ def ending_of(connection, number):
         return COMPLETE if response.read() == b"".join(pieces) else "bytes differ"
 
 
-def send_rejected(url, number):
+def send_rejected(url, number, suffix):
     """Send a request with a long string, under a key of its own that the upstream rejects. Return the status."""
     path, body = traffic.with_a_long_string(number)
     headers = {"content-type": "application/json", "x-api-key": f"sk-wrong-{number}", "x-upstream": "rejects"}
     with closing(HTTPConnection(urlsplit(url).netloc, timeout=TIMEOUT)) as connection:
-        connection.request("POST", path, body, headers)
+        connection.request("POST", path + suffix, body, headers)
         with connection.getresponse() as response:
             response.read()
             return response.status

@@ -1,5 +1,6 @@
 """Ordinary traffic beside what once starved or failed it: stalled uploads, floods of 401s, refusals, a full store."""
 
+import logging
 import socket
 import time
 from collections import Counter
@@ -20,7 +21,7 @@ from tests.support.servers import HOST
 _MIB = 2**20
 _STALLED_BYTES = 60 * _MIB  # each; near the most that a body may have, and five outgrow a process's budget
 _REJECTED_AT_ONCE = 8
-_MAX_GROWTH = 150e6  # of a worker, under the flood
+_MAX_GROWTH = 150e6  # of a worker, as under the other floods
 _CALLERS = 20
 
 
@@ -53,12 +54,15 @@ def rejected_flood(server, options, checks):
     count = options.rejected
     checks.heading(f"{server}: {2 * count:,} requests are answered 401, each with a string of 1 MiB somewhere")
 
-    def flood(numbers):
+    def flood(numbers, path_suffix=""):
         with ThreadPoolExecutor(_REJECTED_AT_ONCE) as pool:
-            return Counter(pool.map(lambda number: send_rejected(run.url, number), numbers))
+            return Counter(pool.map(lambda number: send_rejected(run.url, number, path_suffix), numbers))
 
     with running(server, options, checks, {}) as run:
         run.send(range(options.streams))  # so that every worker has its threads and connections
+        idle = run.memory()
+        # What such bodies cost the gateway and the allocator is not ours. The middleware passes these by unread.
+        flood(range(count), "/unmatched")
         run.check_at_rest()
         run.store.client.flushall()
         before = run.memory()
@@ -71,11 +75,16 @@ def rejected_flood(server, options, checks):
             statuses += second_half.result()
         run.sent += count
         checks.expect(statuses == {401: 2 * count}, "each gets its 401", dict(statuses))
-        checks.expect(run.upstream_counts()["requests"] == run.sent, "each request reaches the upstream once")
+        checks.expect(run.upstream_counts()["requests"] == run.sent + count, "each request reaches the upstream once")
         run.check_at_rest()
-        growth = max(memory - before.get(pid, memory) for pid, memory in run.memory().items())
-        checks.expect(growth < _MAX_GROWTH, "no worker grows by 150 MB", f"{growth / 1e6:.0f} MB")
+        growth = _most_growth(before, run.memory())
+        seen = f"{growth / 1e6:.0f} MB, after {_most_growth(idle, before) / 1e6:.0f} MB on a path that is not ours"
+        checks.expect(growth < _MAX_GROWTH, "no worker grows by 150 MB", seen)
         checks.expect(not run.counts("error"), "no error of ours", dict(run.counts("error")) or "")
+
+
+def _most_growth(before, after):
+    return max(after[pid] - memory for pid, memory in before.items())
 
 
 def refusing_gateway(server, options, checks):
@@ -117,6 +126,7 @@ def unwritable_store(server, options, checks):
 
 def bills_with_a_full_store(checks):
     checks.heading("Modelled bills of four workers that start on a full store, whose habits the traffic has outgrown")
+    logging.disable(logging.WARNING)  # of the refused writes
     for workload in (workloads.habit_change, workloads.quick_then_slow):
         requests = workloads.traffic(workload, 0)
         earlier, later = requests[: len(requests) // 4], requests[len(requests) // 4 :]

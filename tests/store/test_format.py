@@ -59,7 +59,7 @@ def test_the_store_gets_no_text_and_every_key_is_versioned_and_expires(instance,
         gateway.post(f"/{SECRET}{MESSAGES}", body, headers)
         unnamed = conversation(2, opening=f"{SECRET}, line by line.\n" * 200)
         gateway.post(MESSAGES, unnamed, {"x-api-key": SECRET})
-        wait_until(lambda: stored(redis_server, "habits") and stored(redis_server, "ending"))
+        wait_until(lambda: stored(redis_server, "habits") and stored(redis_server, "sketch"))
 
     held = [bytes(relay.sent)]
     for text in re.findall(rb"[\w+/=]{8,}", relay.sent):
@@ -68,7 +68,7 @@ def test_the_store_gets_no_text_and_every_key_is_versioned_and_expires(instance,
     assert not any(SECRET.encode() in each or SECRET.encode().hex().encode() in each for each in held)
     keys = redis_server.client.keys()
     kinds = {re.fullmatch(rb"headroom:v1:(\w+):[0-9a-f]+", key)[1] for key in keys}
-    assert kinds == {b"conversation", b"habits", b"link", b"refusals", b"template", b"sketch", b"ending"}
+    assert kinds == {b"conversation", b"habits", b"link", b"refusals", b"template", b"sketch"}
     assert all(0 < redis_server.client.ttl(key) <= 24 * 3600 for key in keys)
 
 
@@ -120,6 +120,6 @@ def test_a_readable_value_with_absurd_numbers_fails_no_request(instance, redis_s
     post_and_land(redis_server, first, conversation(), kind="habits")
     for key, old in stored(redis_server).items():
         redis_server.client.set(key, with_leaves(float, number)(old))
-    assert second.post(MESSAGES, conversation(2), after=2).status == 200
+    assert post_and_land(redis_server, second, conversation(2), after=2).status == 200
     assert (second.total("headroom.errors"), store_errors(first)) == (0, 0)
     assert catches_drift(redis_server, first, second)

@@ -200,7 +200,8 @@ def _take_off(
             patience = request.hold_seconds - report.held_seconds
         else:
             patience = 0
-        request = replace(request, now=settings.clock())
+        if ahead.landed:  # or else it goes as it would have gone at once
+            request = replace(request, now=settings.clock())
 
 
 def _forward(decision: Decision, report: Report) -> Forward:

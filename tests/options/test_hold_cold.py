@@ -2,13 +2,14 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from threading import Event
 
 import pytest
 
 from headroom_middleware._shells import wsgi
 from tests.support.conversations import CLAUDE, prose
-from tests.support.harness import Answer
+from tests.support.harness import START, Answer
 
 DOCUMENT = CLAUDE.text(prose("the contract", 6000))
 HELD = "headroom.cache.held_seconds"
@@ -68,6 +69,15 @@ def test_if_the_first_fails_one_of_the_others_writes(gateway, failure):
 
 def test_nobody_waits_longer_than_the_setting(gateway):
     assert Burst(gateway, hold_cold=0.05).run(2, expected_early=2)[1] == 2
+
+
+def test_a_wait_in_vain_changes_nothing_that_is_sent(gateway):
+    def written(**options):
+        clock = count(START, 0.2 if options["hold_cold"] else 0)
+        results, _ = Burst(gateway, clock=lambda: next(clock), **options).run(2, expected_early=2)
+        return [each.cache_write_tokens for each in results]
+
+    assert written(hold_cold=0.05) == written(hold_cold=0)
 
 
 def for_one_team(headers):

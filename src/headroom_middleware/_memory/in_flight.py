@@ -8,20 +8,20 @@ from math import inf
 class Flight:
     """One request, from when it is sent to when its answer starts."""
 
-    __slots__ = ("_landed", "_waiters", "caller", "links", "sent_at")
+    __slots__ = ("_waiters", "caller", "landed", "links", "sent_at")
 
     def __init__(self, caller: bytes, links: list[bytes], sent_at: float) -> None:
         self.caller, self.links, self.sent_at = caller, links, sent_at
-        self._landed = False
+        self.landed = False
         self._waiters: list[Callable[[], None]] = []
 
     def when_landed(self, wake: Callable[[], None]) -> None:
         self._waiters.append(wake)
-        if self._landed:
+        if self.landed:
             self.land()
 
     def land(self) -> None:
-        self._landed = True
+        self.landed = True
         with suppress(IndexError):  # two threads may be emptying the list
             while self._waiters:
                 self._waiters.pop()()

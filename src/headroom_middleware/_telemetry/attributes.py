@@ -121,6 +121,7 @@ def _prompt_attributes(decision: Decision) -> Attributes:
         "headroom.retry.paused_edits": sorted(decision.policy.paused) or None,
         "headroom.volatile.count": len(decision.findings),
         "headroom.markers.chosen_by": plan.chooser,
+        "headroom.markers.strategy": plan.alternatives and plan.alternatives.followed,
         "headroom.markers.paths": list(map(path, marked)) or None,
         "headroom.markers.ttls": lifetimes or None,
         "headroom.markers.reasons": reasons or None,

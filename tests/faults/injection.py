@@ -25,7 +25,7 @@ NOT_STAGES = (
     "_telemetry/spans.py:server_span_may_follow",
     "_telemetry/spans.py:restored_context",
     # Called by the event loop, outside any request.
-    "_memory/redis.py:_LoopReader._settle",
+    "_memory/redis_clients.py:LoopClient._settle",
     # Not the library.
     "_cli/",
 )

@@ -1,51 +1,71 @@
-"""Print each workload's modelled input bill, as a share of no caching, over five seeds."""
+"""Print modelled input bills, as a share of no caching: of the real traces, and of each workload over five seeds."""
 
 import logging
 import os
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 
-from rich.console import Console
-from rich.table import Table
-
-from tests.placement import workloads
+from tests.placement import referee, workloads
 from tests.placement.bills import bill, floor
 from tests.support.redis import VARIABLE, RedisServer
 
 SEEDS = range(5)
+TRACES = ("chat", "coding", "rag", "swe_agent")
 
 
-def measure(workload, seed, *, store=False, **options):
+def compare(requests, **settings):
+    logging.disable(logging.WARNING)
+    return bill(requests, placement="fixed"), bill(requests, **settings), floor(requests)
+
+
+def measure_trace(shared, name):
+    return compare(referee.trace(shared, name))
+
+
+def measure(workload, seed, **settings):
+    return compare(workloads.traffic(workload, seed), **settings)
+
+
+def measure_set_up(workload, seed, *, store=False, **options):
     logging.disable(logging.WARNING)
     requests = workloads.traffic(workload, seed)
-    if store:
-        with RedisServer() as server:
-            adaptive = bill(requests, store=server.url, store_timeout=1, **options)
-    else:
-        adaptive = bill(requests, **options)
-    return bill(requests, placement="fixed"), adaptive, floor(requests)
+    if not store:
+        return bill(requests, **options)
+    with RedisServer() as server:
+        return bill(requests, store=server.url, store_timeout=30, **options)
+
+
+def show(name, *figures):
+    print(f"{name:32}" + "".join(f"{figure:10.3f}" for figure in figures), flush=True)
 
 
 def main():
-    every = (*workloads.PLAIN, workloads.mixed, *workloads.AWKWARD, *workloads.SUDDEN, *workloads.OUT_OF_REACH)
-    rows = [(workload.__name__, workload, {}) for workload in every]
-    rows += [
-        ("mixed, 1,000 virtual keys", workloads.mixed, {"virtual_keys": 1000}),
+    every = [*workloads.PLAIN, *workloads.AWKWARD, *workloads.SUDDEN, *workloads.OUT_OF_REACH, *workloads.CLIENTS]
+    rows = [(workload, {}) for workload in (*every, workloads.mixed)]
+    rows += [(workload, {"client_markers": "complete"}) for workload in workloads.MARKING_CLIENTS]
+    set_ups = [
         ("agent_loop, 4 workers", workloads.agent_loop, {"workers": 4}),
+        ("slow_chat, 4 workers", workloads.slow_chat, {"workers": 4}),
         ("mixed, 4 workers", workloads.mixed, {"workers": 4}),
+        ("mixed, 1,000 virtual keys", workloads.mixed, {"virtual_keys": 1000}),
     ]
     if os.environ.get(VARIABLE):
-        rows.append(("mixed, 4 workers, a store", workloads.mixed, {"workers": 4, "store": True}))
-    table = Table("Workload", "Fixed", "Adaptive", "Floor", "Adaptive / floor, worst seed", "Adaptive, worst seed")
+        set_ups.append(("mixed, 4 workers, a store", workloads.mixed, {"workers": 4, "store": True}))
+
+    print(f"{'':32}{'fixed':>10}{'adaptive':>10}{'floor':>10}  adaptive over floor, worst seed")
     with ProcessPoolExecutor() as pool:
-        started = [(name, pool.map(partial(measure, workload, **options), SEEDS)) for name, workload, options in rows]
-        for name, results in started:
-            bills = list(results)
-            means = [statistics.mean(column) for column in zip(*bills, strict=True)]
-            worst = max(adaptive / least for _, adaptive, least in bills), max(adaptive for _, adaptive, _ in bills)
-            table.add_row(name, *(f"{figure:.3f}" for figure in (*means, *worst)))
-    Console(width=120).print(table)
+        if shared := os.environ.get("HEADROOM_TEST_SHARED"):
+            for name, bills in zip(TRACES, pool.map(partial(measure_trace, Path(shared)), TRACES), strict=True):
+                show(f"real {name}", *bills)
+        for workload, settings in rows:
+            bills = list(pool.map(partial(measure, workload, **settings), SEEDS))
+            worst = max(adaptive / least for _, adaptive, least in bills)
+            show(workload.__name__, *map(statistics.mean, zip(*bills, strict=True)), worst)
+        print(f"{'':32}{'adaptive':>10}")
+        for name, workload, options in set_ups:
+            show(name, statistics.mean(pool.map(partial(measure_set_up, workload, **options), SEEDS)))
 
 
 if __name__ == "__main__":

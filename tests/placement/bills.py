@@ -1,10 +1,8 @@
 """Modelled input bills, as a share of the bill with no caching."""
 
 import asyncio
-import json
 import zlib
 from collections import defaultdict
-from hashlib import sha256
 from itertools import cycle, groupby
 from operator import itemgetter
 
@@ -14,6 +12,7 @@ from headroom_middleware import HeadroomMiddleware
 from headroom_middleware._cli.emulator import ProviderApp
 
 READ_PRICE = 0.1
+TOOL_PROMPT_TOKENS = 496
 WRITE_PRICES = {300: 1.25, 3600: 2.0}
 
 
@@ -52,24 +51,26 @@ async def post(app, body, key):
 
 def floor(requests):
     """The bill of a policy that knows the future, has any number of markers, and no minimum."""
-    visits, tokens = defaultdict(list), {}
+    prefixes, visits, tokens = {}, defaultdict(list), {}
     for now, body in requests:
-        prefix = sha256()
+        prefix = None
         for block in _blocks(body):
-            rendered = json.dumps(block, sort_keys=True).encode()
-            prefix.update(rendered)
-            visits[prefix.digest()].append(now)
-            tokens[prefix.digest()] = len(rendered) // 4
+            rendered = orjson.dumps(block, option=orjson.OPT_SORT_KEYS)
+            prefix = prefixes.setdefault((prefix, rendered), len(prefixes))
+            visits[prefix].append(now)
+            tokens[prefix] = TOOL_PROMPT_TOKENS if block is None else len(rendered) // 4
     cheapest = sum(_cheapest(times) * tokens[prefix] for prefix, times in visits.items())
     return cheapest / sum(len(times) * tokens[prefix] for prefix, times in visits.items())
 
 
 def _blocks(body):
+    if body.get("tools"):
+        yield None  # the prompt that the provider adds for tools
     yield from (("tool", tool) for tool in sorted(body.get("tools", []), key=lambda tool: tool["name"]))
     for message in ({"role": "system", "content": body.get("system", [])}, *body["messages"]):
         content = message["content"]
         for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-            yield message["role"], block
+            yield message["role"], {key: value for key, value in block.items() if key != "cache_control"}
 
 
 def _cheapest(times):

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from tests.placement import workloads
-from tests.placement.workloads import prose, request, tool_turn, toolbox, user
+from tests.placement.bills import bill
+from tests.placement.workloads import prose, request, text, tool_turn, toolbox, user
 from tests.support.harness import MESSAGES, Answer
 
 SYSTEM = prose(random.Random(0), 2000)
@@ -95,7 +96,6 @@ def test_a_burst_is_learned_from_in_full(gateway):
 
 @pytest.mark.parametrize("pause", [0, 0.3])
 def test_a_busy_applications_turns_are_all_hits_and_a_lapse_is_still_named(gateway, pause):
-    """Most of these turns are routine, and so are recorded only in part."""
     front, rng = gateway(), random.Random(0)
     histories = [[user(prose(rng, 100))] for _ in range(5)]
     outcomes = []
@@ -105,3 +105,33 @@ def test_a_busy_applications_turns_are_all_hits_and_a_lapse_is_still_named(gatew
             history += tool_turn(rng, 200)
     assert outcomes == ["miss", *["hit"] * 39]
     assert front.post(MESSAGES, request(SYSTEM, histories[0]), after=400).result.miss_cause == "expired"
+
+
+@pytest.mark.parametrize(("turns", "pause", "lifetime"), [(30, 600, "1h"), (2, 600, "5m"), (30, 4000, "5m")])
+def test_a_long_conversation_gets_the_hour_after_a_pause_that_it_would_have_bridged(gateway, turns, pause, lifetime):
+    front, rng = gateway(), random.Random(0)
+    for _ in range(8):  # others have paused like this, and never again
+        messages = [user(prose(rng, 1500))]
+        for after in (5, 600, 5):
+            front.post(MESSAGES, request(None, messages), after=after)
+            messages = messages + tool_turn(rng, 50)
+    messages = [user(prose(rng, 1500))]
+    for _ in range(turns):
+        front.post(MESSAGES, request(None, messages), after=5)
+        messages = messages + tool_turn(rng, 50)
+    assert (
+        front.post(MESSAGES, request(None, messages), after=pause).attributes["headroom.markers.ttls"][-1] == lifetime
+    )
+
+
+def test_an_opening_of_many_blocks_is_seen_to_come_back_when_its_conversation_goes_on(gateway):
+    front, rng = gateway(), random.Random(0)
+    for _ in range(15):
+        opening = [user([text(prose(rng, 3000)), *(text(prose(rng, 5)) for _ in range(5))])]
+        front.post(MESSAGES, request(None, opening), after=60)
+        assert front.post(MESSAGES, request(None, opening + tool_turn(rng, 50)), after=5).result.outcome == "hit"
+
+
+def test_of_requests_that_leave_together_only_the_first_pays_for_the_write():
+    together = [(workloads.START, request(SYSTEM, [user(f"Question {number}")])) for number in range(10)]
+    assert bill(together) == pytest.approx((1.25 + 9) / 10, abs=0.001)

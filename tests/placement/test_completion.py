@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from tests.placement import workloads
+from tests.placement.bills import bill
 from tests.placement.workloads import prose, request, text, tool_turn, toolbox, user
 from tests.support.harness import MESSAGES
 
@@ -116,3 +118,9 @@ def test_any_clients_markers_stay_as_sent_and_nothing_is_refused(gateway, seed):
             messages = [*messages, call, user(results)]
     assert SHORT in added
     assert LONG in added
+
+
+def test_slow_chats_are_not_written_for_five_minutes_behind_a_marker_that_forbids_the_hour():
+    requests = workloads.traffic(workloads.slow_chat, 0)[:150]
+    requests = [(now, body | {"system": [marked(text(body["system"]))]}) for now, body in requests]
+    assert bill(requests, client_markers="complete") <= 1.02 * bill(requests)

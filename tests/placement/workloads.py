@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 START = 1_798_000_000.0
 WORDS = "an it is on plan note draft query table review ticket budget follow send merge close early later group".split()  # noqa: SIM905
+MARKER = {"cache_control": {"type": "ephemeral"}}
 
 
 def prose(rng, tokens):
@@ -220,6 +221,43 @@ def random_pauses(rng):
             yield now, request(system, messages)
 
 
+def passing_note(rng):
+    """A note leads the newest message, and is left out once that message is history."""
+    system, notes = prose(rng, rng.randint(1200, 3000)), [text(prose(rng, 20)) for _ in range(rng.randint(1, 3))]
+    for now, (*earlier, last) in chats(rng, 12, (8, 20), (10, 60), 45):
+        yield now, request(system, [*earlier, user([*notes, text(last["content"])])])
+
+
+def rare_job(rng):
+    """The prompt does come back, but hours after any entry has lapsed."""
+    system, now = prose(rng, rng.randint(2000, 6000)), START
+    for _ in range(80):
+        now += rng.uniform(2, 12) * 3600
+        yield now, request(system, [user(prose(rng, 300))])
+
+
+def mended_fan_out(rng):
+    """Many questions on a new document leave at once, until the client learns to send one of them first."""
+    width, mended_from = rng.randint(8, 20), rng.randint(2, 5)
+    for index in range(15):
+        document, now = prose(rng, 4000), START + index * 100
+        for delay in (0, *[3 if index >= mended_from else 0] * (width - 1)):
+            yield now + delay, request(document, [user(prose(rng, 30))])
+
+
+def marked_system(rng):
+    """An agent that marks its system prompt and nothing else."""
+    for now, body in agent_loop(rng):
+        yield now, body | {"system": [text(body["system"]) | MARKER]}
+
+
+def marked_end(rng):
+    """One-off questions under shared instructions, with the top-level marker."""
+    system = prose(rng, rng.randint(3000, 8000))
+    for index in range(150):
+        yield START + index * 10, request(system, [user(prose(rng, 100))]) | MARKER
+
+
 PLAIN = [
     agent_loop,
     shuffled_tools,
@@ -233,6 +271,8 @@ PLAIN = [
 AWKWARD = [habit_change, quick_then_slow, branching, wide_turns, two_applications, replaced_last_block]
 SUDDEN = [sudden_one_shot, sudden_slow_chat]
 OUT_OF_REACH = [parallel_cold, random_reuse, random_pauses]  # of any policy that does not know the future
+CLIENTS = [passing_note, rare_job, mended_fan_out]
+MARKING_CLIENTS = [marked_system, marked_end]
 
 
 def mixed(rng):

@@ -1,12 +1,14 @@
 """Keep the habits up to date. Evidence takes minutes to form, so a busy kind is added up only now and then."""
 
-from .._model.habits import Counts, Evidence, Habit, estimate
+from .._model.habits import SHORTEST_INTERVAL, Counts, Evidence, Habit, estimate
 from .._model.records import HABITS, Habits, Tally, Visit, Writes
 from .accounts import Accounts
 from .table import Table
 
-# The seconds between two settlements grow with what is known, since one more request then changes little.
-_FIRST_INTERVAL, _LONGEST_INTERVAL = 2.0, 30.0
+_LONGEST_INTERVAL = (
+    30.0  # seconds; it grows to this while a habit is steady, since one more request then changes little
+)
+_ON_THE_MOVE = 0.05
 _NOTHING = Counts()
 
 
@@ -27,8 +29,11 @@ class Ledger:
         return evidence
 
     def habit(self, visit: Visit, evidence: Evidence, now: float) -> Habit:
-        if evidence.habit is None or abs(now - evidence.estimated_at) >= _interval(evidence):
-            evidence.habit, evidence.estimated_at = self.estimate(visit, evidence, now), now
+        if evidence.habit is None or abs(now - evidence.estimated_at) >= evidence.interval:
+            habit = self.estimate(visit, evidence, now)
+            if evidence.habit and abs(habit.short - evidence.habit.short) > _ON_THE_MOVE:
+                evidence.interval = SHORTEST_INTERVAL
+            evidence.habit, evidence.estimated_at = habit, now
         return evidence.habit
 
     def estimate(self, visit: Visit, evidence: Evidence, now: float) -> Habit:
@@ -39,22 +44,28 @@ class Ledger:
         return estimate(tallies, now, visit)
 
     def open(self, visit: Visit, evidence: Evidence, now: float, writes: Writes | None) -> bool:
-        """Before counting: return whether this evidence is due, having added up what its last interval left."""
-        due = abs(now - evidence.settled_at) >= _interval(evidence)
-        if due:
+        """Before counting: add up what the last interval left. Return whether to settle again straight after.
+
+        That is for a kind that has been idle, since its next request may be long in coming.
+        """
+        idle = False
+        if abs(now - evidence.settled_at) >= evidence.interval:
+            idle = abs(now - evidence.counted_at) >= evidence.interval
             self.settle(visit, evidence, writes)
+            if idle:
+                evidence.habit = None
             evidence.settled_at = now
-            evidence.settlements += 1
+            evidence.interval = min(1.25 * evidence.interval, _LONGEST_INTERVAL)
             self._evidence.put(_key(visit), evidence, busy=len(visit.families) == 1)
         evidence.counted_at = now
-        return due
+        return idle
 
     def settle(self, visit: Visit, evidence: Evidence, writes: Writes | None) -> None:
         """`writes` is None where there is no shared store."""
         if evidence.counts == _NOTHING:
             return
         tally = evidence.unsettled()
-        evidence.counts, evidence.habit = Counts(), None
+        evidence.counts = Counts()
         for family in visit.families:
             habits = _add(self._table.get(family) or Habits({}), visit.kind, tally)
             self._table.put(family, habits, busy=family == visit.families[0])  # the other is not established
@@ -64,10 +75,6 @@ class Ledger:
 
 def _key(visit: Visit) -> bytes:
     return b"".join(visit.families) + visit.kind.encode()
-
-
-def _interval(evidence: Evidence) -> float:
-    return min(_FIRST_INTERVAL + evidence.settlements / 2, _LONGEST_INTERVAL)
 
 
 def _add(habits: Habits, kind: str, tally: Tally) -> Habits:

@@ -52,7 +52,12 @@ class RunningAccount(Struct, gc=False):
         return self.requests >= _ESTABLISHED
 
     def book(self, costs: Costs, now: float) -> None:
-        if self.strategy not in (None, costs.followed):  # it left before the last change of strategy
+        if self.strategy and self.strategy not in costs.by_strategy:  # the hour is no longer allowed
+            self._change_to("learned")
+        if self.strategy not in (
+            None,
+            costs.followed,
+        ):  # the request was planned by another account, or before a change
             return
         fading = exp(-min(abs(now - self.booked_at) / _MEMORY_SECONDS, 1 / _MEMORY_REQUESTS))
         self.booked_at = now
@@ -63,8 +68,9 @@ class RunningAccount(Struct, gc=False):
         least = -inf if costs.followed == "learned" else -_MOST_DEBT * self.usual_size
         self.paid = self.paid * fading + paid
         for strategy, cost in costs.by_strategy.items():
-            leads[strategy] = max(leads.get(strategy, 0.0) * fading + paid - cost, least)
-            swings[strategy] = swings.get(strategy, 0.0) * fading**2 + (paid - cost) ** 2
+            if strategy != costs.followed:
+                leads[strategy] = max(leads.get(strategy, 0.0) * fading + paid - cost, least)
+                swings[strategy] = swings.get(strategy, 0.0) * fading**2 + (paid - cost) ** 2
         for lifetime, premium in costs.premiums.items():
             self._invest(premium, lifetime, now)
         if max(leads.values()) > self.usual_size:
@@ -101,8 +107,8 @@ class RunningAccount(Struct, gc=False):
     def _review(self, followed: Strategy, now: float) -> None:
         """Change to the strategy that leads most clearly, if that is by more than what is still invested."""
         invested = sum(premium for due, premium in self.invested.items() if due > now)
-        best = max(self.leads, key=self._clear_lead)
-        if best != followed and self._clear_lead(best) > min(invested, self.stake):
+        best = max((strategy for strategy in self.leads if strategy != followed), key=self._clear_lead)
+        if self._clear_lead(best) > min(invested, self.stake):
             self._change_to(best)
 
     def _clear_lead(self, strategy: Strategy) -> float:

@@ -19,12 +19,13 @@ _KEPT, _LOST = 12, 13  # only version 0.1 counts here: lost entries are now coun
 _VIEWS = [(view, TALLY_SCALES[_NOT_SOON + view]) for view in (2, 1, 0)]
 _YOUTH = 2 * TALLY_SCALES[_YOUNG] - TALLY_SCALES[_FRESH]  # seconds that a use takes, on average, to count in full
 # Of the returns that come after five minutes, this share is expected within a few more, and the rest over the hour.
-_SHORT_PAUSES = 0.4
+_SHORT_PAUSES = 1 / 3
 
+SHORTEST_INTERVAL = 2.0  # seconds
 SLOW_TURN = ("slow turn 0", "slow turn 1")  # the kinds of the last blocks of a turn that follows such a pause
 _PRIOR_USES = 3.0  # how many uses a prior is worth
-_PRIOR_SOON, _PRIOR_LATE = 0.9, 0.25
-_PRIOR_LATE_AGAIN = 0.5  # who has paused once is likelier to pause again
+_PRIOR = 0.9, 0.25  # the chance of a return within five minutes and, failing that, within the hour
+_PRIOR_AFTER_A_PAUSE = 0.5, 0.5  # who has paused once may well pause again
 
 
 class Habit(Struct, gc=False):
@@ -70,7 +71,7 @@ class Evidence(Struct, gc=False):
     estimated_at: float = -inf
     settled_at: float = -inf
     counted_at: float = -inf
-    settlements: int = 0
+    interval: float = SHORTEST_INTERVAL  # until the next settlement, and the next estimate
 
     def unsettled(self) -> Tally:
         return self.counts.as_tally((self.settled_at + self.counted_at) / 2)
@@ -78,8 +79,8 @@ class Evidence(Struct, gc=False):
 
 def estimate(tallies: list[Tally], now: float, visit: Visit) -> Habit:
     """Each tally starts from the answer of the one before. The weight of the prefix at hand scales the prior."""
-    soon, kept = _PRIOR_SOON, 1.0
-    late = _PRIOR_LATE_AGAIN if visit.kind in SLOW_TURN else _PRIOR_LATE
+    soon, late = _PRIOR_AFTER_A_PAUSE if visit.kind in SLOW_TURN else _PRIOR
+    kept = 1.0
     strength = _PRIOR_USES * max(visit.weight, 1)
     for tally in tallies:
         sums = tally.as_of(now)

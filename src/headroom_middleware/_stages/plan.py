@@ -7,7 +7,7 @@ from .._model.recall import Recall
 from .._model.request import Policy, Request
 from . import cache_key
 from .placement.adaptive import place_adaptive, place_breakpoints
-from .placement.completion import complete, free_slots
+from .placement.completion import complete, forbids_the_hour, free_slots
 from .placement.fixed import fixed_wishes, warm_up_wishes
 from .placement.simple import place_simple
 from .placement.sites import Sites
@@ -44,7 +44,7 @@ def decide(request: Request, recall: Recall, outlook: Outlook | None, policy: Po
         edits += ("cache_key",)
 
     lifetimes, declined = as_sent.lifetimes | ours.lifetimes, []
-    if outlook and chooser == "middleware" and style == "markers":
+    if outlook and chooser == "middleware" and style == "markers" and chain.tail not in lifetimes:
         marked_blocks = max(lifetimes) + 1 if lifetimes else 0
         declined = [cut for cut in outlook.cuts if cut.habit and cut.position >= marked_blocks]
     return Plan(chooser, lifetimes, edits, ours.markers, block_markers, fields, declined, alternatives)
@@ -97,6 +97,8 @@ def _place(
     if outlook is None or request.idempotent:
         return Placement(fixed, dict.fromkeys(fixed, chain.rules.lifetime)), None
     long_allowed, strategy = _long_allowed(chain, policy), outlook.strategy
+    if request.completes_markers and forbids_the_hour(chain):
+        long_allowed = False
     ours = learned = place_adaptive(recall, outlook, sites, fixed, long_allowed)
     if strategy == "fixed_1h" and not long_allowed:
         strategy = "fixed_5m"

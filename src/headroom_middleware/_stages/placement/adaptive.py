@@ -16,6 +16,8 @@ _WORTH_A_TRY = 0.25  # a write pays from about this chance of a read
 _WORTH_A_BREAKPOINT = 0.3
 MAX_BREAKPOINTS = 3  # the implicit one takes the fourth write
 _SHORT_WRITE, _LONG_WRITE = WRITE_PRICES[SHORT_TTL], WRITE_PRICES[LONG_TTL]
+# What the hour costs above five minutes, and a margin: pauses take long to count, so a young estimate runs high.
+_HOUR_COSTS = _LONG_WRITE - _SHORT_WRITE + 0.05
 _LIKELY = "likely to come back"
 _FORK = "likelier to come back than what follows"
 READS = "reads the entry already there"
@@ -89,7 +91,7 @@ def _cheapest_writes(recall: Recall, outlook: Outlook, live: int, long_allowed: 
             gain = size * (1 - _SHORT_WRITE + soon * (_SHORT_WRITE - read_price))
             so_far = _Option(so_far.gain + gain, long=so_far.long, short=Wish(cut.position, _LIKELY, habit.short))
             if long_allowed:
-                all_long += gain + size * (_SHORT_WRITE - _LONG_WRITE + pause * (_LONG_WRITE - read_price))
+                all_long += gain + size * (pause * (_LONG_WRITE - read_price) - _HOUR_COSTS)
                 if all_long > so_far.gain:
                     so_far = _Option(all_long, long=Wish(cut.position, _LIKELY, habit.long))
             if so_far.gain > best.gain:
@@ -103,6 +105,8 @@ def _forks(cuts: list[Cut], margin: float) -> list[Wish]:
     for cut, following in pairwise(cuts):
         if cut.habit and following.habit and cut.habit.long - following.habit.long > margin:
             drops[cut.position] = cut.habit.long - following.habit.long
+    if not drops:
+        return []
     return [Wish(position, _FORK) for position in sorted(drops, key=lambda at: (drops[at], at), reverse=True)]
 
 

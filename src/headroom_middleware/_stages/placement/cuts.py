@@ -68,16 +68,19 @@ def _kinds(recall: Recall, known_head: int | None) -> list[tuple[int, str]]:
         kinds.append((max(earlier, key=lambda at: chain.size_through(at) - chain.size_before(at)), "opening bulk"))
     if recall.turns_since and recall.open_ends > 1:
         # A client that dresses up its newest message sends it plain next time, so that the two part before it.
-        answer = _before_message(chain, tail)
+        answer = _answer_before(chain, tail)
         if first <= answer < tail:
             kinds.append((answer, "last answer"))
     return kinds
 
 
-def _before_message(chain: Chain, position: int) -> int:
-    """The last position before the message that holds this one."""
-    message = chain.blocks[position].message
-    return chain.head - 1 + (chain.prompt.history.messages[message - 1].blocks_end if message else 0)
+def _answer_before(chain: Chain, position: int) -> int:
+    """The end of the model's latest answer before the message that holds this position, or else of the head."""
+    messages, index = chain.prompt.history.messages, chain.blocks[position].message or 0
+    for earlier in range(index - 1, -1, -1):
+        if messages[earlier].role == "assistant":
+            return chain.head + messages[earlier].blocks_end - 1
+    return chain.head - 1
 
 
 def passed_over(recall: Recall) -> list[int]:
@@ -88,5 +91,5 @@ def passed_over(recall: Recall) -> list[int]:
     visit = recall.links[last].visit
     if visit is None or (visit.kind == QUICK_TURN[0] and recall.open_ends == 1):
         return []
-    positions = [*range(chain.head, chain.head + _BULK_BLOCKS), last - len(_OPENING) + 1, _before_message(chain, last)]
+    positions = [*range(chain.head, chain.head + _BULK_BLOCKS), last - len(_OPENING) + 1, _answer_before(chain, last)]
     return [at for at in positions if chain.head <= at < last and at not in recall.sought]

@@ -28,17 +28,19 @@ def learn(decision: Decision, written: Written, usage: Usage, ledger: Ledger, wr
 def _count_habits(
     recall: Recall, cuts: list[Cut], written: Written, usage: Usage, ledger: Ledger, writes: Writes | None
 ) -> None:
-    returns = [
-        (at, link, link.visit, ledger.evidence(link.visit)) for at, link in written.replaced.items() if link.visit
-    ]
-    touched = [(cut.visit, cut.evidence) for cut in cuts] + [(visit, evidence) for _, _, visit, evidence in returns]
-    due = [(visit, evidence) for visit, evidence in touched if ledger.open(visit, evidence, recall.now, writes)]
-
+    now, due = recall.now, []
     for cut in cuts:
+        if ledger.open(cut.visit, cut.evidence, now, writes):
+            due.append((cut.visit, cut.evidence))
         cut.evidence.counts.used += cut.visit.weight
-    for at, link, visit, evidence in returns:
-        _count_return(recall, at, link, visit.weight, usage, evidence.counts)
-    _count_other_workers(recall, cuts, usage)
+    for position, link in written.replaced.items():
+        if visit := link.visit:
+            evidence = ledger.evidence(visit)
+            if ledger.open(visit, evidence, now, writes):
+                due.append((visit, evidence))
+            _count_return(recall, position, link, visit.weight, usage, evidence.counts)
+    if not recall.continues or recall.turns_since > 1:
+        _count_other_workers(recall, cuts, usage)
     for visit, evidence in due:
         ledger.settle(visit, evidence, writes)
 
@@ -49,7 +51,7 @@ def _count_other_workers(recall: Recall, cuts: list[Cut], usage: Usage) -> None:
     if recall.continues:
         last = recall.links[recall.sent_blocks - 1]
         gap = (recall.now - last.sent_at) / recall.turns_since
-        if last.whole and recall.turns_since > 1 and gap <= LONG_TTL:  # each turn in between was followed by another
+        if last.whole and gap <= LONG_TTL:  # each turn in between was followed by another
             for cut in unseen:
                 cut.evidence.counts.add_unseen((recall.turns_since - 1) * cut.visit.weight, late=gap > SHORT_TTL)
     elif recall.read_unseen_turns(usage):

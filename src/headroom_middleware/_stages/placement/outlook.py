@@ -71,7 +71,8 @@ def _account_names(request: Request, recall: Recall, shared: bool) -> AccountNam
 
 
 def _live_entries(recall: Recall) -> dict[int, int]:
-    return {at: link.lifetime for at, link in recall.links.items() if at < recall.live_blocks and link.lifetime}
+    live_blocks = recall.live_blocks
+    return {at: link.lifetime for at, link in recall.links.items() if at < live_blocks and link.lifetime}
 
 
 def _learned_entries(recall: Recall) -> dict[int, int]:
@@ -95,7 +96,8 @@ def _later_pause(recall: Recall, cuts: list[Cut], ledger: Ledger) -> float:
         turn = Visit(last.visit.families, QUICK_TURN[0], max(last.size - chain.size_before(recall.live_blocks), 0))
         chance = ledger.estimate(turn, ledger.evidence(turn), recall.now).late
     if recall.continues and _hour_would_have_paid(recall.links[recall.sent_blocks - 1], recall.now):
-        chance = max(chance, last.habit.late)
+        # The more often such a turn is followed by a pause or by nothing, the more its own habit says.
+        chance += (1 - last.habit.short) * max(last.habit.late - chance, 0)
         length = (len(chain.prompt.history.turn_ends) / _LONG_CONVERSATION) ** 2
         chance += (1 - chance) * length / (length + 1)
     return chance

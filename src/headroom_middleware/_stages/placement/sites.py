@@ -34,9 +34,10 @@ class Sites:
         """The first wishes that lie within so many leading blocks, by the site that each gets."""
         granted: dict[int, Wish] = {}
         for wish in wishes:
-            if wish.position >= blocks or wish.position in granted:
+            position = wish.position
+            if not 0 <= position < blocks or position in granted:
                 continue
-            site = self.at_or_before(wish.position)
+            site = position if self._blocks[position].carrier in self._usable else self.at_or_before(position)
             if site is not None and site not in granted:
                 granted[site] = wish
                 if len(granted) == most:

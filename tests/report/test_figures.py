@@ -173,3 +173,13 @@ def test_labels_stay_text_in_the_terminal(report):
         output = report(spans, "--by", by).output
         assert r"[red]x\x1b[2J\u202e:smile:" in output
         assert not {"\x1b", "\u202e"} & set(output)
+
+
+def test_the_misses_of_check_are_no_loss(report):
+    summary = report([span(lost=0.5, remedy="change_prompt", **{"headroom.check": True})], "--json").json
+    assert (summary["todo"], rows(summary["groups"], "cost_usd", "lost_usd")) == ([], [(1, 0)])
+
+
+def test_a_loss_on_requests_that_are_never_edited_is_explained(report):
+    notes = report([span(lost=0.5, remedy="none", skip="oauth")], "--json").json["notes"]
+    assert [note for note in notes if "$0.50" in note and 'auth_mode="payg"' in note]

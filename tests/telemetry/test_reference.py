@@ -72,6 +72,7 @@ def tour_of_drift(app):
 def tour_of_skips(app):
     for headers in (
         {"x-headroom": "off"},
+        {"x-headroom": "check"},
         {"authorization": "Bearer eyJhbGci.eyJzdWIi.c2ln"},
         {"user-agent": "claude-cli/2"},
         {"content-digest": "x"},

@@ -114,6 +114,7 @@ def _prompt_attributes(decision: Decision) -> Attributes:
         if cut.habit
     ]
     return {
+        "headroom.check": decision.request.headers.get("x-headroom") == "check" or None,
         "headroom.app": recall.application,
         "headroom.prefix.status": recall.continuity.status,
         "headroom.holdout.arm": decision.request.arm,

@@ -55,7 +55,7 @@ class Endpoint:
             trust_env=False,
             follow_redirects=False,
             timeout=httpx.Timeout(_TIMEOUT, connect=_CONNECT_TIMEOUT),
-            headers={"accept-encoding": "identity", **self._dialect.headers, **self.key.headers},
+            headers={"accept-encoding": "identity", "x-headroom": "check", **self._dialect.headers, **self.key.headers},
         )
 
     def close(self) -> None:

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from ..messages import clipped, counted
 from .reading import Skipped
+from .remedies import OTHER_WAYS_TO_ACTIVATE
 from .tally import Tally, Uncounted
 from .totals import MOST_ROWS
+from .wording import money
 
 _MOST_LISTED = 5
 _LONGEST_NAME = 100
@@ -16,6 +18,12 @@ def notes(tally: Tally, skipped: Skipped) -> Iterator[str]:
     yield from _on_files(skipped)
     if tally.by == "app" and tally.groups.rows.keys() == {None}:
         yield "No span names its application, as those of earlier versions do not. Try --by model."
+    for reason, lost in tally.lost_unedited.items():
+        if lost:
+            action = OTHER_WAYS_TO_ACTIVATE[reason].replace("`", "")
+            yield f"{money(lost)} was lost on requests that are only observed ({reason}). {action}"
+    if tally.losses.rows:
+        yield "Each setting is also a variable, such as HEADROOM_MIDDLEWARE_MODE=active."
     if tally.inferred_remedies:
         yield f"No remedy on {counted(tally.inferred_remedies, 'span')} with a loss: it is inferred from the cause."
     if tally.groups.rest.requests or tally.losses.rest.requests:

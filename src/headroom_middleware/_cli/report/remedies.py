@@ -26,14 +26,14 @@ _REMEDIES = {
     ),
     "client_markers": Remedy("Complete the client's markers", 'Set `client_markers="complete"`.'),
     "affinity": Remedy(
-        "Keep a conversation on one deployment", "Route by `Result.affinity_key`, or set `affinity_header`."
+        "Keep a conversation on one deployment", "Set `affinity_header`, or route by `Result.affinity_key`."
     ),
     NO_REMEDY: Remedy("No remedy would pay", ""),
 }
 _FOLLOW_ADVICE = Remedy("Follow the span's advice", "")
 
 # By skip reason: changing the mode would do nothing for these.
-_OTHER_WAYS_TO_ACTIVATE = {
+OTHER_WAYS_TO_ACTIVATE = {
     "holdout": "Lower `holdout` once the saving is measured.",
     "header_off": "Have the client stop sending `x-headroom: off`.",
     "oauth": 'If these callers pay by the token, set `auth_mode="payg"`.',
@@ -47,8 +47,8 @@ _SORTED_AWAY = ("tools_reordered", "schema_reordered")
 
 def describe(remedy: str, skip_reason: str | None = None) -> Remedy:
     described = _REMEDIES.get(remedy, _FOLLOW_ADVICE)
-    if remedy == "activate" and skip_reason in _OTHER_WAYS_TO_ACTIVATE:
-        return Remedy(described.title, _OTHER_WAYS_TO_ACTIVATE[skip_reason])
+    if remedy == "activate" and skip_reason in OTHER_WAYS_TO_ACTIVATE:
+        return Remedy(described.title, OTHER_WAYS_TO_ACTIVATE[skip_reason])
     return described
 
 
@@ -56,7 +56,7 @@ def infer_remedy(request: Request) -> None:
     """Fill in the remedy and the place of a loss, from the attributes that earlier versions wrote."""
     if request.cause == "drift" and request.path is None:
         request.path, request.line = request.drift_path, request.drift_line
-    only_observed = request.skip_reason == "observe" or request.skip_reason in _OTHER_WAYS_TO_ACTIVATE
+    only_observed = request.skip_reason == "observe" or request.skip_reason in OTHER_WAYS_TO_ACTIVATE
     if only_observed and (request.unmarked_by == "observe" or request.drift_cause in _SORTED_AWAY):
         request.remedy = "activate"
     elif request.unmarked_by == "client":

@@ -23,6 +23,7 @@ class Request(Struct, gc=False):
     arm: str | None = field(default=None, name="headroom.holdout.arm")
     status: int | None = field(default=None, name="http.response.status_code")
     error: str | None = field(default=None, name="error.type")
+    is_check: bool = field(default=False, name="headroom.check")
     skip_reason: str | None = field(default=None, name="headroom.skip.reason")
 
     input_tokens: _Count | None = field(default=None, name="gen_ai.usage.input_tokens")

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from .holdout import Holdout
-from .remedies import NO_REMEDY, infer_remedy
+from .remedies import NO_REMEDY, OTHER_WAYS_TO_ACTIVATE, infer_remedy
 from .request import LABEL_PREFIX, Request
 from .timeline import Timeline
 from .totals import Table, Totals
@@ -62,6 +62,7 @@ class Tally:
         self.groups: Table[str | None] = Table()
         self.losses: Table[Loss] = Table()
         self.lost_by_remedy: defaultdict[str, float] = defaultdict(float)
+        self.lost_unedited: defaultdict[str, float] = defaultdict(float)  # with no remedy, by skip reason
         self.timeline = Timeline()
         self.holdout = Holdout()
         self.uncounted = Uncounted()
@@ -72,6 +73,8 @@ class Tally:
             self._add(request, group_of(request) or None)
 
     def _add(self, request: Request, group: str | None) -> None:
+        if request.is_check:  # it misses on purpose
+            request.lost, request.lost_tokens = 0.0, 0
         if request.lost or request.lost_tokens:
             self._add_loss(request)
         self.totals.add(request)
@@ -93,6 +96,8 @@ class Tally:
             place = later_turn[1] if later_turn else request.path
             skip_reason = request.skip_reason if remedy == "activate" else None
             self.losses.add(Loss(request.app, place, remedy, skip_reason), request)
+        elif request.skip_reason in OTHER_WAYS_TO_ACTIVATE:
+            self.lost_unedited[request.skip_reason] += request.lost
 
 
 def _grouping(by: str) -> Callable[[Request], str | None]:

@@ -13,13 +13,11 @@ RNG = random.Random(0)
 SYSTEM, TOOLS = prose(RNG, 2000), toolbox(RNG, 12)
 
 
-@pytest.mark.parametrize(
-    ("message", "calls"), [(b"messages[0].content must be a string", 2), (b"model must be a string", 1)]
-)
-def test_a_400_that_wants_its_string_back_is_retried(gateway, message, calls):
+def test_a_400_that_wants_its_string_back_blames_only_the_respelling(gateway):
+    message = b"messages[0].content must be a string"
     front = gateway(lambda call: Answer() if b'"content": "Hi"' in call.body else Answer(400, [message]))
     outcome = front.post(MESSAGES, request(None, [user("Hi")]))
-    assert (len(outcome.calls), outcome.status) == (calls, 200 if calls == 2 else 400)
+    assert (outcome.status, outcome.attributes["headroom.retry.refused_edits"]) == (200, ("respelled",))
 
 
 def test_forcing_a_lone_tool_is_named_as_the_change(gateway):

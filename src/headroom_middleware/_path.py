@@ -140,7 +140,7 @@ def _split(
 ) -> Generator[Step, Any, tuple[Request, list[Text]]]:
     """Cut the texts, and read the new body. It comes first, since the keys of all else depend on the blocks."""
     splits = engine.memory.splits
-    policy = Policy(engine.settings, request.hands_off, engine.memory.pauses.paused(request))
+    policy = _policy(request, engine.settings, engine.memory)
     texts = find_texts(request, lay_out(request, policy), policy, splits)
     if on_loop and is_much_work(texts, splits, request.now):
         yield Offload()
@@ -157,14 +157,18 @@ def _split(
 
 def _store_keys(engine: Engine, request: Request) -> list[bytes]:
     """All that a shared store may know about this request."""
-    pauses = engine.memory.pauses
-    policy = Policy(engine.settings, request.hands_off, pauses.paused(request))
+    policy = _policy(request, engine.settings, engine.memory)
     chain = lay_out(request, policy)
     return [
         *recall_keys(request, chain, engine.memory.tables),
         *habit_keys(request, chain, policy),
-        *pauses.keys(request),
+        *engine.memory.pauses.keys(request),
     ]
+
+
+def _policy(request: Request, settings: Settings, memory: Memory) -> Policy:
+    with memory.lock:
+        return Policy(settings, request.hands_off, memory.pauses.paused(request), memory.threads.ends_at_once(request))
 
 
 def _decide(request: Request, policy: Policy, memory: Memory) -> Decision:
@@ -187,7 +191,7 @@ def _take_off(
     """Decide, and under `hold_cold` wait and decide again for as long as another request is writing the prefix."""
     patience = request.hold_seconds
     while True:
-        decision = _decide(request, Policy(settings, request.hands_off, memory.pauses.paused(request)), memory)
+        decision = _decide(request, _policy(request, settings, memory), memory)
         with memory.lock:
             ahead = flight_to_await(decision, memory.in_flight) if patience > 0 else None
             if ahead is None:
@@ -220,6 +224,8 @@ def _record(decision: Decision, repeats: Repeats, report: Report, memory: Memory
         written = record(decision, memory.tables.links, busy)
         if edits:
             memory.pauses.accepted(request, edits, writes)
+        if request.api.always_marks:
+            memory.threads.count(request)
         if report.refused:
             report.pause_scope = memory.pauses.refused(request, report.refused, writes)
         if report.compressed and INCLUDE_USAGE in edits:  # so we cannot hide the usage from the client here

@@ -112,3 +112,24 @@ def test_markers_stand_where_the_gateway_passes_them_on(gateway, fields, headers
     outcome = gateway(accept, placement="fixed").post(RESPONSES, body | fields, headers)
     assert_same_meaning(outcome.sent, outcome.forwarded)
     assert set(marker_paths(outcome.json)) == places
+
+
+def open_thread(app, number):
+    return app.post(
+        MESSAGES, request(MESSAGES, system=SYSTEM, messages=[user(f"Question {number}")], thread={"type": "create"})
+    )
+
+
+def test_threads_that_end_at_once_are_soon_left_unmarked(gateway):
+    app = gateway(accept)
+    assert [bool(open_thread(app, number).result.edits) for number in range(6)] == [True] * 4 + [False] * 2
+    assert app.post(MESSAGES, request(MESSAGES, thread=CONTINUE)).result.edits == ("markers",)
+    assert open_thread(app, 7).result.edits == ("markers",)
+
+
+@pytest.mark.parametrize("mode", ["observe", "active"])
+def test_only_the_client_can_make_threads_share_their_opening(gateway, mode):
+    app = gateway(mode=mode)
+    last = [open_thread(app, number) for number in range(3)][-1].attributes
+    assert last["headroom.cache.remedy"] == "change_prompt"
+    assert "mark its system prompt" in last["headroom.cache.advice"]

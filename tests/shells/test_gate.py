@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support import conversations
 from tests.support.bodies import PATHS, accept, dialogue, editable
 from tests.support.harness import MESSAGES, Answer
 
@@ -123,3 +124,14 @@ def test_one_log_line_tells_why_jwt_logins_are_not_rewritten(gateway, caplog):
 def test_that_line_is_not_said_where_it_would_mislead(gateway, caplog, status, options, headers):
     gateway(lambda call: Answer(status), **options).post(MESSAGES, editable(), headers)
     assert caplog.records == []
+
+
+@pytest.mark.parametrize(
+    ("headers", "remedy"),
+    [({}, "activate"), ({"x-headroom": "off"}, "none"), ({"content-digest": "x"}, "none")],
+    ids=["editable", "header", "signed"],
+)
+def test_observe_mode_promises_only_what_active_mode_would_do(gateway, headers, remedy):
+    app = gateway(mode="observe")
+    outcomes = [conversations.CLAUDE.post(app, turns, headers=headers) for turns in (1, 2)]
+    assert outcomes[-1].attributes["headroom.cache.remedy"] == remedy

@@ -9,6 +9,7 @@ from .pauses import Pauses
 from .splits import Splits
 from .steadiness import Steadiness
 from .tables import Tables
+from .threads import Threads
 
 
 class Memory:
@@ -21,5 +22,6 @@ class Memory:
         self.pauses = Pauses(self.tables.refusals)
         self.futile = FutileRetries()
         self.splits = Splits()
+        self.threads = Threads()
         self.steadiness = Steadiness()
         self.in_flight = InFlight()

@@ -29,6 +29,7 @@ class Request(Struct, frozen=True):
     affinity_key: str
     arm: str | None  # under a holdout
     hands_off: str | None  # the reason, if there is one, to only observe
+    barred: bool  # it would only be observed in active mode too
     idempotent: bool  # it has an idempotency key, so every try must get the same bytes
     splits_text: bool  # the three settings that a callable may give, as they are for this request
     hold_seconds: float
@@ -50,3 +51,4 @@ class Policy(Struct, frozen=True):
     settings: Settings
     hands_off: str | None
     paused: set[str]  # the edits that were refused lately
+    ends_at_once: bool = False  # it opens a thread, and its caller's threads seldom get a second turn

@@ -10,7 +10,7 @@ from .._model.prompt import Prompt
 from .._model.request import Policy, Request
 from .._model.settings import Settings, for_request
 from .caller import digest, session_id, subagent_id
-from .gate import reason_to_only_observe
+from .gate import reason_not_to_edit
 
 
 def admit(
@@ -26,7 +26,8 @@ def admit(
     else:
         identity, thread = digest(conversation), digest(conversation, subagent_id(headers))[:12]
 
-    hands_off, arm = reason_to_only_observe(headers, auth, call, settings), None
+    barred = reason_not_to_edit(headers, auth, call)
+    hands_off, arm = "observe" if settings.mode == "observe" else barred, None
     if settings.holdout and not hands_off:
         arm = "treated"
         if int.from_bytes(identity[-6:]) < settings.holdout * 2**48:
@@ -45,6 +46,7 @@ def admit(
         affinity_key=identity[:16].hex(),
         arm=arm,
         hands_off=hands_off,
+        barred=barred is not None,
         idempotent="idempotency-key" in headers or "x-idempotency-key" in headers,
         splits_text=for_request(settings, "split_text", headers),
         hold_seconds=for_request(settings, "hold_cold", headers),

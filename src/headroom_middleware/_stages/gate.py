@@ -41,9 +41,8 @@ def classify(headers: Headers, settings: Settings) -> Auth:
     return detected if chosen is None or detected.proven else Auth(chosen)
 
 
-def reason_to_only_observe(headers: Headers, auth: Auth, call: Call, settings: Settings) -> str | None:
-    if settings.mode == "observe":
-        return "observe"
+def reason_not_to_edit(headers: Headers, auth: Auth, call: Call) -> str | None:
+    """One that lies in the request, and holds in any mode."""
     if "x-headroom" in headers and headers["x-headroom"].strip().lower() == "off":
         return "header_off"
     if auth.mode != "payg":

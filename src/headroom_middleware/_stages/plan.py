@@ -69,6 +69,8 @@ def _may_mark(chain: Chain, policy: Policy) -> bool:
     style = chain.rules.style
     if style == "automatic" or style in policy.paused or policy.settings.placement == "off":
         return False
+    if policy.ends_at_once and policy.settings.placement == "adaptive" and not chain.prompt.call.warm_up:
+        return False
     return chain.api.may_mark(chain.prompt.call.model)
 
 

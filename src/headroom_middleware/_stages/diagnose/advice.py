@@ -46,7 +46,12 @@ _NOWHERE = "End the shared prefix in a message's text, since {path} cannot carry
 _HIDDEN_MODEL = "This model's name does not say whether it takes markers: if it does, name it in model_aliases."
 _SAME_LENGTH = "{path} changed but kept its length: write lists such as `required` in a fixed order, and keep ids out."
 _MOST_SUSPECTS = 4
+_THREAD = (
+    "A thread gets only the top-level marker, so threads do not share their opening: "
+    "have the client mark its system prompt, and set cache_control at the top level too."
+)
 
+UNSORTED = "These tools went unsorted: if their order differs between requests, let the middleware sort them."
 NO_CACHE = "Nothing to do: this model has no prompt cache on this host."
 CONCURRENT = {
     "hold_cold": "Another request was still writing this prefix: set hold_cold, or wait for its response to begin.",
@@ -111,7 +116,7 @@ def first_seen(recall: Recall, findings: Sequence[Finding]) -> str:
     if findings and recall.sent_blocks < chain.head:
         return nothing_read(findings)
     if tools and chain.tools is not tools.stable and not recall.sent_blocks:
-        return "These tools went unsorted: if their order differs between requests, let the middleware sort them."
+        return UNSORTED
     return "Nothing to do: no earlier request left a prefix to reuse."
 
 
@@ -129,6 +134,8 @@ def own_turn_unread(age: float) -> str:
 
 def unmarked(recall: Recall, whose: str, remedy: Remedy) -> str:
     chain, end = recall.chain, recall.sent_blocks - 1
+    if chain.api.always_marks and remedy == "change_prompt":
+        return _THREAD
     if remedy == "client_markers":
         return _COMPLETE
     if remedy == "activate":

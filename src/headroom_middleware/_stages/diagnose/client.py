@@ -27,4 +27,7 @@ def client_advice(case: Case, diagnosis: Diagnosis, tables: Tables) -> str | Non
         return advice.own_turn_unread(recall.now - previous.sent_at)
     if case.read:  # whether that was a hit depends on what others have sent
         return None
-    return advice.nothing_read(volatile.current(request.prompt.system.findings, request.now))
+    findings, tools = volatile.current(request.prompt.system.findings, request.now), request.prompt.tools
+    if not findings and tools and recall.chain.tools is not tools.stable:
+        return advice.UNSORTED
+    return advice.nothing_read(findings)

@@ -3,6 +3,7 @@
 from ..._model.decision import Decision
 from ..._model.diagnosis import Remedy
 from ..._model.prompt import LONG_TTL
+from ..._model.recall import Recall
 from ..._model.repeats import Variation
 from ..placement.sites import MAX_MARKERS
 from ..split.rules import may_split
@@ -11,7 +12,7 @@ from .case import Case
 
 def may_activate(decision: Decision) -> bool:
     """Whether it was only the operator's choice that kept us from editing."""
-    return decision.request.hands_off in ("observe", "holdout") and decision.request.auth.mode == "payg"
+    return decision.request.hands_off in ("observe", "holdout") and not decision.request.barred
 
 
 def for_variation(case: Case, variation: Variation, lost: int) -> Remedy:
@@ -34,6 +35,8 @@ def for_unmarked(decision: Decision, whose: str, age: float) -> Remedy:
     longest = LONG_TTL if decision.policy.settings.max_ttl == "1h" and chain.rules.long_lifetime else 0
     if whose == "gateway" or age > max(longest, chain.rules.lifetime):
         return "none"
+    if _only_the_client_can_mark(decision.recall):
+        return "change_prompt"
     if decision.plan.chooser == "client":
         may_add = len(chain.client_markers()) < MAX_MARKERS and (not request.hands_off or may_activate(decision))
         if not may_add:
@@ -42,3 +45,9 @@ def for_unmarked(decision: Decision, whose: str, age: float) -> Remedy:
     if may_activate(decision) and request.api.may_mark(request.prompt.call.model):
         return "activate"
     return "none"
+
+
+def _only_the_client_can_mark(recall: Recall) -> bool:
+    """Where we may mark nothing but the end, a shared opening is out of our reach."""
+    shared = recall.links.get(recall.sent_blocks - 1)
+    return recall.chain.api.marks_only_the_end and not (shared and shared.whole)

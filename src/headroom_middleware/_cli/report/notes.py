@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from ..messages import clipped, counted
+from .money import money
 from .reading import Skipped
 from .remedies import OTHER_WAYS_TO_ACTIVATE
 from .tally import Tally, Uncounted
 from .totals import MOST_ROWS
-from .wording import money
 
 _MOST_LISTED = 5
 _LONGEST_NAME = 100

@@ -8,6 +8,7 @@ from markupsafe import Markup
 from ..messages import counted, inert
 from . import wording
 from .chart import LOST_COLOR, SPENT_COLOR, chart_url
+from .money import money
 from .remedies import describe
 from .summary import Summary
 from .timeline import PERIOD_NAMES
@@ -18,7 +19,7 @@ def as_page(summary: Summary, caveat: str | None) -> str:
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_visible
     )
     environment.filters |= {
-        "money": wording.money,
+        "money": money,
         "percent": wording.percent,
         "share_of": wording.share_of,
         "name": wording.name,

@@ -9,9 +9,10 @@ from rich.text import Text
 from ..messages import counted
 from ..terminal import heading, new_table, numbers, plain
 from . import wording
+from .money import money
 from .remedies import describe
 from .summary import Figures, Summary, Todo
-from .wording import money, percent
+from .wording import percent
 
 _MOST_GROUPS = 15
 _MOST_TODO = 8

@@ -2,6 +2,7 @@
 
 from ..messages import clipped, counted
 from .holdout import FEWEST_CONVERSATIONS, Measurement
+from .money import money
 from .summary import Group, Summary, Todo
 
 BASIS = (
@@ -10,12 +11,6 @@ BASIS = (
 )
 
 _LONGEST_NAME = 120
-
-
-def money(amount: float) -> str:
-    """Cents, unless they would hide a small amount."""
-    digits = 4 if 0.00005 <= abs(amount) < 0.01 else 2
-    return f"{'-' if round(amount, digits) < 0 else ''}${abs(amount):,.{digits}f}"
 
 
 def percent(share: float | None) -> str:

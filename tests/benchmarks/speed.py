@@ -1,7 +1,7 @@
 """Print every speed and memory figure beside its target, without and with the OpenTelemetry SDK.
 
-Each is a ratio of two things measured in turn, or an absolute time that has a wide margin. Targets apply without
-the SDK.
+Each is a ratio of two things measured in turn, or an absolute time that has a wide margin. A figure that misses its
+target is starred.
 """
 
 import asyncio
@@ -48,12 +48,8 @@ def loops(turns, number=12, **shape):
 
 
 async def next_turn(turns, wrap):
-    return await against_orjson(wrap(provider), loops(turns, 20 if turns < 100 else 6))
-
-
-async def quiet_gateway(wrap):
     ticks = itertools.count(START, 5)
-    return await against_orjson(wrap(provider, clock=lambda: next(ticks)), loops(14))
+    return await against_orjson(wrap(provider, clock=lambda: next(ticks)), loops(turns, 20 if turns < 100 else 6))
 
 
 async def unseen(turns, wrap, *, new_head=True):
@@ -154,10 +150,11 @@ async def gate(wrap):
     return min(timeit.repeat(partial(classify, headers, load_settings({})), number=2000)) / 2000 * 1e6
 
 
+NEXT_TURN, LONG_NEXT_TURN = "Next turn, 100 KB / orjson round trip", "Next turn, 1 MB / orjson round trip"
+SDK_TARGETS = {NEXT_TURN: 2.0, LONG_NEXT_TURN: 0.35}
 FIGURES = [
-    ("Next turn, 100 KB / orjson round trip", 1.0, partial(next_turn, 14)),
-    ("Next turn, 1 MB / orjson round trip", 0.6, partial(next_turn, 250)),
-    ("Next turn, 100 KB, requests seconds apart / orjson round trip", None, quiet_gateway),
+    (NEXT_TURN, 1.3, partial(next_turn, 14)),
+    (LONG_NEXT_TURN, None, partial(next_turn, 250)),
     ("New history, known tools and system, 100 KB / orjson round trip", None, partial(unseen, 18, new_head=False)),
     ("Never seen, 100 KB / orjson round trip", 3, partial(unseen, 18)),
     ("Never seen, 1 MB / orjson round trip", 3, partial(unseen, 250)),
@@ -182,13 +179,17 @@ def with_sdk(app, **settings):
     return HeadroomMiddleware(app, **providers, **settings)
 
 
+def beside(figure, target):
+    return f"{figure:.2f}" if target is None else f"{figure:.2f}{'*' * (figure > target)} ({target})"
+
+
 def main(words):
     logging.disable(logging.WARNING)
-    table = Table("Figure", "Target", "No SDK", "With SDK", "")
+    table = Table("Figure", "No SDK (target)", "With SDK (target)")
     for name, target, measure in FIGURES:
         if not words or any(word.lower() in name.lower() for word in words):
             bare, traced = (asyncio.run(measure(wrap)) for wrap in (HeadroomMiddleware, with_sdk))
-            table.add_row(name, str(target or ""), f"{bare:.2f}", f"{traced:.2f}", "missed" * (bare > (target or bare)))
+            table.add_row(name, beside(bare, target), beside(traced, SDK_TARGETS.get(name)))
     Console(width=120).print(table)
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.bodies import request
-from tests.support.conversations import SSE, chat_usage, document, sse
+from tests.support.conversations import CLAUDE as CLAUDE_API
+from tests.support.conversations import GPT4_CHAT, SSE, chat_usage, document, sse
 from tests.support.harness import CHAT, MESSAGES, RESPONSES, Answer
 
 GEMINI = "/v1beta/models/gemini-2.5-flash:streamGenerateContent"
@@ -37,3 +38,21 @@ def test_the_span_names_the_error(gateway, path, event, name, streamed):
     outcome = answered(gateway, path, event, streamed)
     assert outcome.attributes.get("error.type") == name
     assert SECRET not in outcome.span.to_json()
+
+
+@pytest.mark.parametrize(
+    ("api", "event", "name"),
+    [
+        (CLAUDE_API, b"event: error\ndata: upstream timed out\n\n", "_OTHER"),
+        (GPT4_CHAT, b'event: error\rdata: {"message": "No", "code": 502}\r\r', "502"),
+        (GPT4_CHAT, b'error: {"type": "server_error"}\n\n', "server_error"),
+        (GPT4_CHAT, b'data: {"object": "error", "type": "BadRequestError"}\n\n', "BadRequestError"),
+        (GPT4_CHAT, b'{\n "error": {"status": "UNAVAILABLE"}\n}\n', "UNAVAILABLE"),
+        (GPT4_CHAT, b'data: {"choices": [{"delta": {"content": "\\nerror: event: error"}}]}\n\n', None),
+    ],
+    ids=["plain text", "a named event", "an error field", "an error object", "bare JSON", "only output"],
+)
+def test_an_error_in_any_dress(gateway, api, event, name):
+    for chunks in ([b"data: {}\n\n" + event], [event[:3], event[3:]]):
+        app = gateway(lambda call, chunks=chunks: Answer(200, chunks, SSE))
+        assert api.post(app, stream=True).attributes.get("error.type") == name

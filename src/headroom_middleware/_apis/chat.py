@@ -77,7 +77,7 @@ class ChatCompletions(OpenAIShaped):
         usage.finished(*[choice.get("finish_reason") for choice in choices])
         if "completion_tokens" in counts:
             count_hidden_reasoning(counts, child(counts, "completion_tokens_details"), usage)
-        usage.failed(document.get("error"))
+        usage.failed(document if document.get("object") == "error" else document.get("error"))
         for choice in choices:  # OpenRouter
             usage.failed(choice.get("error") or choice.get("finish_reason") == "error")
 

@@ -59,6 +59,9 @@ def marked(outcome):
         (CLAUDE, "cache_control", document({"usage": claude_usage(0, output=0)}, 400), "markers"),
         (CLAUDE, "cache_control", document({"msg": "No", "input": {"system": "Mind the guardrail"}}, 422), "markers"),
         (CLAUDE, "cache_control", error("Bad: {'role': 'user', 'content': 'Our content policy'}"), "markers"),
+        (CLAUDE, "cache_control", error("[{'type': 'text', 'text': 'No jailbreak'}] is not allowed"), "markers"),
+        (CLAUDE, "cache_control", error("No caching. Received Model Group=moderation-sonnet"), "markers"),
+        (CLAUDE, "cache_control", document({"error": NO_MARKERS, "applied_guardrails": ["pii"]}, 400), "markers"),
         (BEDROCK, "cache_control", document({"message": "This model takes no prompt caching."}, 403), "markers"),
         (
             CLAUDE,
@@ -80,7 +83,7 @@ def marked(outcome):
         (GPT4_CHAT, "prompt_cache_key", error("Unsupported parameter(s): `prompt_cache_key`"), "cache_key"),
         (GPT4_CHAT, "prompt_cache_key", document([{"message": 'Unknown name "prompt_cache_key"'}], 400), "cache_key"),
     ],
-    ids=range(19),
+    ids=range(22),
 )
 def test_a_refused_edit_is_withdrawn_reported_and_paused(gateway, caplog, api, field, refusal, edit):
     app = refusing(gateway, refusal, lambda call: field.encode() in call.body)
@@ -139,6 +142,10 @@ def test_a_lifetime_clash_with_the_gateways_own_marker(gateway):
         document({"error": {"code": "content_filter", "message": "No."}}, 400),
         document({"error": {"message": "No.", "innererror": {"hate": {"filtered": True}}}}, 400),
         error("Your input was flagged for violence", 403),
+        error("Keyword banned. Keyword=x"),
+        document({"error": {"code": "SensitiveContentDetected"}}, 400),
+        document({"body": "content_filter"}, 400),
+        document({"messages": ["Stopped by guardrail pii"]}, 403),
         error("Output blocked by content filtering policy"),
         error("{'error': 'Violated guardrail policy'} in cache_control", 422),
         Answer(
@@ -148,7 +155,7 @@ def test_a_lifetime_clash_with_the_gateways_own_marker(gateway):
         document({"error": {"code": "tool_use_failed", "failed_generation": "<fun"}}, 400),
         *(error(NO_MARKERS, status) for status in (200, 401, 404, 413, 429, 500)),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_a_filter_a_bill_or_another_status_is_never_retried(gateway, answer):
     app = gateway(lambda call: answer)

@@ -6,14 +6,15 @@ from ..._model.errors import Suspicion
 from .reading import ErrorText
 
 _FILTER = re.compile(
-    r"content[ _-]?(?:filter|policy|management|moderation|safety|exists risk)|guardrail|moderation|flagged"
-    r"|responsible[ _]?ai|(?:usage|safety|acceptable use)[ _-]?(?:polic|system|filter|violation|setting|check)"
-    r"|policy[ _-]?violation|violat\w+ (?:\w+ ){0,3}polic|prompt[ _-]?(?:injection|shield|attack)|jailbreak"
-    r"|(?:prohibited|inappropriate|harmful|unsafe|sensitive)[ _-](?:content|words)|data_?inspection|invalid_prompt"
+    r"content[ _-]?(?:filter|policy|management|moderation|safety|exists risk)|guardrail|moderation|flagged|jailbreak"
+    r"|responsible[ _]?ai|(?:usage|safety|acceptable use)[ _-]?(?:polic|system|filter|violation|setting|check|reason)"
+    r"|policy[ _-]?violation|violat\w+ (?:\w+ ){0,3}polic|prompt[ _-]?(?:injection|shield|attack)|\bbanned\b"
+    r"|(?:prohibited|inappropriate|harmful|unsafe|sensitive)[ _-]?(?:content|words)|data_?inspection|invalid_prompt"
     r"|blocked (?:by|due to|for)|(?:prompt|content|request|input|output) (?:was |is |has been )?blocked|hooks? failed",
     re.IGNORECASE,
 )
-_FILTER_KEYS = re.compile(r"filter|guardrail|flagged|block_?reason", re.IGNORECASE)
+# A verdict, unlike a list of the guardrails that ran.
+_FILTER_KEYS = re.compile(r"^(?:filtered|flagged|blocked$|block_?reason|guardrail_?(?:name|action|response))", re.I)
 # Counts that a provider gives only for work done, and output that only a model can have made.
 _COUNT_KEYS = re.compile(r"(?:input|output|prompt|completion|candidates|total)_?token(?:s|_?count)", re.IGNORECASE)
 _OUTPUT_KEYS = frozenset({"failed_generation", "finish_reason", "finishReason", "stop_reason", "stopReason"})

@@ -11,12 +11,16 @@ from ..._model.errors import MAX_HELD_BYTES, ErrorAnswer, ErrorKind
 from ..._wire.response.encodings import inflate_start
 
 # Validators quote the request back, and its words must not be taken for theirs.
-_ECHO_KEYS = frozenset({"input", "body", "request", "request_body", "payload", "received", "messages"})
+_ECHO_KEYS = frozenset({"body", "request", "request_body", "payload", "received", "messages"})
+_REQUEST_KEYS = frozenset({"model", "messages", "input", "contents", "role"})
 _ECHO_START = re.compile(
-    r"""\{\s*\\*["'](?:model|role|messages|system|max_tokens|text)\\*["']\s*:|input_value=|"input":"""
+    r"""\{\s*\\*["'](?:model|role|messages|system|max_tokens|text)\\*["']\s*:"""
+    r"""|\{\s*\\*["']type\\*["']\s*:\s*\\*["'](?:text|input_|image|document|tool_|function)"""
+    r"""|input_value=|"input":|Received Model Group="""
 )
 _NOISE_KEY = re.compile(r"(?:^|[_-])id$|Id$|ID$|time|date")
 _MAX_DEPTH = 8
+_MAX_ENCODINGS = 3
 
 _WORD = re.compile(r"[A-Za-z0-9_-]+|[^\W\x00-\x7f]")  # outside ASCII each letter, since some scripts have no spaces
 _NOISE_WORD = re.compile(r"\d|[a-z][A-Z]+[a-z]+[A-Z]+[a-z]+[A-Z]")  # numbers and ids
@@ -40,7 +44,9 @@ class ErrorText(Struct, frozen=True):
 
 
 def read_error(answer: ErrorAnswer) -> ErrorText:
-    body = inflate_start(bytes(answer.body), answer.encoding, MAX_HELD_BYTES) or b""
+    body = bytes(answer.body)
+    for encoding in reversed(answer.encoding.split(",")[:_MAX_ENCODINGS]):
+        body = inflate_start(body, encoding.strip(), MAX_HELD_BYTES) or b""
     text = body.replace(b"\0", b"").decode("utf-8-sig", "replace")  # without its zeros, UTF-16 reads as ASCII
     try:
         document = orjson.loads(text)
@@ -59,10 +65,16 @@ def _members(key: str, value: Any, depth: int) -> Iterator[Member]:
             yield from _members(key, item, depth - 1)
     elif isinstance(value, dict) and depth:
         for name, item in value.items():
-            if name not in _ECHO_KEYS:
+            if not _is_echo(name, item):
                 yield from _members(name, item, depth - 1)
     elif isinstance(value, int | float):
         yield Member(key, value)
+
+
+def _is_echo(key: str, value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    has_requests_shape = isinstance(first, dict) and not _REQUEST_KEYS.isdisjoint(first)
+    return key == "input" or (key in _ECHO_KEYS and has_requests_shape)
 
 
 def _kind(status: int, members: list[Member], text: str) -> ErrorKind:

@@ -224,7 +224,7 @@ class Exchange:
         except StopIteration:
             pass
         except UnreadableError as error:
-            self.skip(error.args[0])
+            self.skip(error.reason)
         except Exception as error:
             self._failed(self._report.stage, error)
         finally:

@@ -47,7 +47,8 @@ from ._wire import volatile
 from ._wire.work import HeavyError
 from ._wire.writer import write_body
 
-# It yields None to let the answer pass, and is then resumed when the response has ended.
+# The exchange resumes it with what each step gave. For `Forward` that is an error that it holds for us to judge, or
+# else None, once it has put the answer's status in the report. For None it is the end of the response.
 Path = Generator[Step | None, Any, None]
 
 
@@ -76,22 +77,20 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
     decision, flight = yield from _take_off(request, settings, memory, report)
     request = replace(request, now=decision.request.now)
     try:
-        held: ErrorAnswer | None
-        repeats = find_repeats(decision, memory.tables)
         try:
-            held = yield _forward(decision, report)
-        except UnreadableError as error:  # a block that was to be marked repeats a key
-            memory.in_flight.withdraw(flight)
-            decision = _decide(request, Policy(settings, error.args[0], decision.policy.paused), memory)
-            repeats = find_repeats(decision, memory.tables)
-            held = yield _forward(decision, report)
+            step = _forward(decision, report)
+        except UnreadableError as unreadable:  # a block that was to be marked repeats a key
+            decision = _step_aside(request, unreadable.reason, decision.policy, flight, memory)
+            step = _forward(decision, report)
+        repeats = find_repeats(decision, memory.tables)
+        error: ErrorAnswer | None = yield step
+        del step  # with the edited body
 
         report.stage = "refusal"
-        suspicion = worth_a_retry(decision, held, memory) if held else None
+        suspicion = worth_a_retry(decision, error, memory) if error else None
         if suspicion:
             report.refused = suspicion.edits
-            memory.in_flight.withdraw(flight)
-            decision = _decide(request, Policy(settings, "refused", decision.policy.paused), memory)
+            decision = _step_aside(request, "refused", decision.policy, flight, memory)
             repeats = find_repeats(decision, memory.tables)
             yield _forward(decision, report)
 
@@ -107,7 +106,8 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
 
     if not report.accepted:
         if suspicion:
-            learn_from_failed_retry(request, suspicion, (yield None), memory)
+            second_error: ErrorAnswer = yield None
+            learn_from_failed_retry(request, suspicion, second_error, memory)
         return
 
     usage: Usage = yield None
@@ -206,6 +206,12 @@ def _take_off(
             patience = 0
         if ahead.landed:  # or else it goes as it would have gone at once
             request = replace(request, now=settings.clock())
+
+
+def _step_aside(request: Request, reason: str, policy: Policy, flight: Flight, memory: Memory) -> Decision:
+    """The original goes on after all."""
+    memory.in_flight.withdraw(flight)
+    return _decide(request, replace(policy, hands_off=reason), memory)
 
 
 def _forward(decision: Decision, report: Report) -> Forward:

@@ -26,7 +26,11 @@ class Slot(msgspec.Struct, gc=False):
 
 
 class UnreadableError(Exception):
-    """The body is not one that we are sure of. The argument is the skip reason."""
+    """The body is not one that we are sure of."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason  # a skip reason
 
 
 def expect(value: Any, kinds: type | tuple[type, ...]) -> Any:

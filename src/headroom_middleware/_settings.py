@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from ._apis.routes import Route
-from ._model.caller import CREDENTIAL_HEADERS, Headers
+from ._model.caller import CREDENTIAL_HEADER, Headers
 from ._model.settings import (
     AuthMode,
     CacheKey,
@@ -95,7 +95,7 @@ def load_settings(options: Mapping[str, Any]) -> Settings:
 
 def _header_name(setting: str, header: str) -> str:
     name = header.lower()
-    if name in CREDENTIAL_HEADERS or (setting == "affinity_header" and name in _FRAMING_HEADERS):
+    if CREDENTIAL_HEADER.search(name) or (setting == "affinity_header" and name in _FRAMING_HEADERS):
         raise ValueError(f"{setting} must not name the header {name}")
     return name
 

@@ -20,7 +20,7 @@ THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}
 
 def read(path, body, reader=None):
     reader = reader or PromptReader(Settings())
-    return reader.read(json.dumps(body).encode(), Router(()).match(path), Caller(b"", "", ""))[1]
+    return reader.read(json.dumps(body).encode(), Router(()).match(path), Caller(b"", "", "", b""))[1]
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_a_wait_in_vain_changes_nothing_that_is_sent(gateway):
 
 
 def for_one_team(headers):
-    return 30 if "x-team" in headers else None
+    return "x-team" in headers and 30
 
 
 @pytest.mark.parametrize(

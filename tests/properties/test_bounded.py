@@ -21,7 +21,7 @@ from tests.support.harness import MESSAGES, RESPONSES, Answer, Gateway
 
 HUGE = 100_000
 SLACK = 40_000  # what one request may leave outside the memos, such as its links and its conversation
-CALLER = Caller(b"", "", "")
+CALLER = Caller(b"", "", "", b"")
 GEMINI = "/v1beta/models/gemini-3-pro:generateContent"
 
 

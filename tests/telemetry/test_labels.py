@@ -58,6 +58,7 @@ def test_a_failing_callable_costs_the_label_and_not_the_edits(gateway, setting):
     "options",
     [
         {"labels": {"key": "Authorization"}},
+        {"labels": {"key": "x-portkey-api-key"}},
         {"labels": {"a b": "x-team"}},
         {"labels": ["x-team"]},
         {"affinity_header": "x: y"},
@@ -80,6 +81,7 @@ def test_a_wrong_setting_is_named(gateway, options):
         ({"content-encoding": "gzip"}, "sk-test"),
         ({"x-api-key": None, "authorization": "Bearer sk-other"}, "sk-other"),
         ({"x-api-key": None, "authorization": "Basic YW5uOmh1bnRlcjI="}, None),
+        ({"x-api-key": None, "x-litellm-api-key": "Bearer sk-own"}, "sk-own"),
         ({"x-api-key": None}, None),
     ],
 )
@@ -107,3 +109,12 @@ def test_a_key_in_geminis_query_string_is_the_caller(gateway):
     attributes = gateway().post(path, body, {"x-api-key": None}).attributes
     assert attributes["headroom.caller"] == sha256(b"AIza-secret").hexdigest()[:8]
     assert "secret" not in str(attributes)
+
+
+@pytest.mark.parametrize("header", ["x-litellm-api-key", "cookie"])
+def test_tenants_in_a_header_of_the_gateways_own_learn_nothing_of_each_other(gateway, header):
+    app = gateway()
+    first = CLAUDE.post(app, headers={"x-api-key": None, header: "a"})
+    second = CLAUDE.post(app, headers={"x-api-key": None, header: "b"}, after=437)
+    assert ("437" in second.attributes["headroom.cache.advice"], "437" in second.result.advice) == (True, False)
+    assert first.result.affinity_key == CLAUDE.post(app, headers={"x-api-key": None}).result.affinity_key

@@ -85,4 +85,6 @@ def for_request(settings: Settings, name: str, headers: Headers) -> Any:
     if not callable(value):
         return value
     answer = value(headers)
-    return _FIELDS[name].default if answer is None else convert(answer, _FIELDS[name].metadata["kind"])
+    return (
+        _FIELDS[name].default if answer is None or answer is False else convert(answer, _FIELDS[name].metadata["kind"])
+    )

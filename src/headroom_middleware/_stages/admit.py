@@ -22,7 +22,7 @@ def admit(
     conversation = session or call.conversation
     if conversation is None:
         opening = history.digest(1) if history.blocks else b""
-        identity, thread = sha256(caller.id + opening).digest(), None
+        identity, thread = sha256(caller.affinity_id + opening).digest(), None
     else:
         identity, thread = digest(conversation), digest(conversation, subagent_id(headers))[:12]
 

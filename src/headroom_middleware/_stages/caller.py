@@ -4,11 +4,12 @@ import re
 from hashlib import sha256
 from urllib.parse import parse_qs
 
-from .._model.caller import Caller, Headers
+from .._model.caller import CREDENTIAL_HEADER, Caller, Headers
 from .._model.prompt import Call
 from .._model.settings import Settings
 
 _PROVIDER_KEYS = ("sk-ant-", "sk-proj-", "sk-svcacct-", "sk-or-", "gsk_", "xai-", "AIza")
+NO_CREDENTIAL = sha256().digest()[:12]
 _SIGNING_KEY = re.compile(r"Credential=([^/,]+)")
 _VERTEX_PROJECT = re.compile(r"/projects/([^/]+)/locations/")
 _SESSION_HEADERS = (
@@ -28,21 +29,29 @@ _NAMES_A_SESSION = re.compile("session|thread-id|conversation|litellm-trace")
 
 def identify(headers: Headers, settings: Settings, path: str = "") -> Caller:
     secret = _credential(headers)
-    hashed = sha256(secret.encode(errors="replace")).digest()[:12]
+    hashed = affinity_id = digest(secret)[:12]
+    if not secret:
+        hashed = digest(_gateway_key(headers))[:12]
     prefix = next(filter(secret.startswith, _PROVIDER_KEYS), "")
     scope = settings.cache_scope
     if callable(scope) and (named := scope(headers)) is not None:
-        return Caller(hashed, prefix, f"named {named}")
+        return Caller(hashed, prefix, f"named {named}", affinity_id)
     own_account = scope == "credential" or (scope != "gateway" and prefix)
     account = hashed.hex() if own_account else "gateway"
     if within := headers.get("anthropic-workspace-id") or _project(path):  # each has a cache of its own
         account += " " + digest(within)[:8].hex()
-    return Caller(hashed, prefix, account)
+    return Caller(hashed, prefix, account, affinity_id)
 
 
 def _project(path: str) -> str | None:
     found = _VERTEX_PROJECT.search(path) if "/projects/" in path else None
     return found[1] if found else None
+
+
+def _gateway_key(headers: Headers) -> str:
+    """A key in a header of the gateway's own. A cookie changes too often to name a caller."""
+    names = sorted(name for name in headers if name != "cookie" and CREDENTIAL_HEADER.search(name))
+    return headers[names[0]].removeprefix("Bearer ") if names else ""
 
 
 def _credential(headers: Headers) -> str:
@@ -73,7 +82,7 @@ def digest(*texts: str) -> bytes:
 
 def caller_name(headers: Headers) -> str | None:
     """What an operator can work out from a key. A password is too easy to guess from its digest."""
-    secret = _credential(headers)
+    secret = _credential(headers) or _gateway_key(headers)
     if not secret or secret.lower().startswith(("basic ", "digest ")):
         return None
     return sha256(secret.encode(errors="replace")).hexdigest()[:8]

@@ -97,6 +97,8 @@ def for_variation(variation: Variation, remedy: Remedy) -> str:
     place = _place(variation.path, variation.line)
     if remedy == "change_prompt" and variation.ahead and variation.splittable:
         return f"The text varies at {place}: end the block before that, or move what varies to the end of the prompt."
+    if remedy == "change_prompt" and variation.kind == "text" and variation.ahead:
+        return f"The text varies at {place}, in one block with text that repeats: move what varies to a later block."
     return (_BY_REMEDY.get(remedy) or _VARIATION_ADVICE[variation.kind]).format(place=place)
 
 

@@ -3,6 +3,7 @@
 from ..._memory.tables import Tables
 from ..._model.diagnosis import Diagnosis
 from ..._wire import volatile
+from ..caller import NO_CREDENTIAL
 from . import advice
 from .case import Case
 
@@ -14,10 +15,11 @@ def client_advice(case: Case, diagnosis: Diagnosis, tables: Tables) -> str | Non
     caller, drift = request.caller, recall.continuity.drift
     if diagnosis.cause == "below_minimum":
         return diagnosis.advice
-    if caller.account.startswith(caller.id.hex()):  # the upstream cache is its own
-        return diagnosis.advice
-    if diagnosis.cause != "first_seen" and tables.knows_only(caller) and diagnosis.cause != "concurrent":
-        return diagnosis.advice
+    if not (caller.id == NO_CREDENTIAL and "cookie" in request.headers):  # or else it may be any of many tenants
+        if caller.account.startswith(caller.id.hex()):  # the upstream cache is its own
+            return diagnosis.advice
+        if diagnosis.cause not in ("first_seen", "concurrent") and tables.knows_only(caller):
+            return diagnosis.advice
 
     # From here on it depends on nothing but the request, its usage and the caller's own conversation.
     previous, rules = recall.continuity.previous, recall.chain.rules

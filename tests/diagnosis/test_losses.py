@@ -28,7 +28,8 @@ def third(app, system, **fields):
 @pytest.mark.parametrize(("number", "pattern"), list(enumerate(PATTERNS)), ids=str)
 def test_the_reported_loss_is_what_mending_the_fault_saves(number, pattern):
     gateway = partial(Gateway, ("asgi", "wsgi")[number % 2])  # in turn, since each run is long
-    (faulty, losses), (mended, _) = (pattern.run(gateway, 1, fault, 24) for fault in (True, False))
+    size = 48 if "brief" in str(pattern) else 24  # each of those loses so little that a few say nothing
+    (faulty, losses), (mended, _) = (pattern.run(gateway, 1, fault, size) for fault in (True, False))
     assert losses.most_common(1)[0][0] == (pattern.path, pattern.line, pattern.remedy)
     assert 0.7 <= losses.total() / (faulty - mended) <= 1.3
 

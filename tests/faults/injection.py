@@ -45,7 +45,7 @@ def stage_name(code):
     """`path:function` for a stage's function, else None. A generator is left out, as closing one counts as a call."""
     if code.co_filename.startswith(PACKAGE) and not code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
         name = f"{code.co_filename.removeprefix(PACKAGE)}:{code.co_qualname}"
-        if not name.startswith(NOT_STAGES):
+        if not name.startswith(NOT_STAGES) and not name.endswith("comp>"):  # a comprehension is part of its function
             return name
     return None
 

@@ -68,4 +68,4 @@ def test_a_server_with_no_minimum_is_diagnosed_on_short_prompts(gateway):
     app = gateway(lambda call: document({"usage": next(usages)}), mode="observe")
     orders = enumerate([TOOLS, TOOLS, TOOLS[::-1]], 1)
     outcomes = [GPT4_CHAT.post(app, turns, model="smol", tools=tools) for turns, tools in orders]
-    assert list(map(verdict, outcomes)) == ["first_seen", "hit", "drift"]
+    assert list(map(verdict, outcomes)) == ["below_minimum", "hit", "drift"]  # until it has read so little

@@ -84,6 +84,7 @@ def test_no_string_is_kept_unweighed(memos, held, call):
     cases += [
         (body | {key: value}, *place) for key, value in (ids | histories).items() for place in places({key: value})
     ]
+    app.post(path, body)  # what is made once for a format, such as its prices, is no string of the client's
     for whole, place, is_key in cases:
         before = held()
         for status in (401, 200):

@@ -1,4 +1,5 @@
 import logging
+from itertools import chain
 
 import pytest
 
@@ -142,6 +143,15 @@ def test_tool_descriptions_and_the_opening_message_are_scanned_and_later_message
     front, opening = gateway(accept), "input[0].content" if path == RESPONSES else "messages[0].content"
     for turns in (messages, [*messages, assistant("More. " * 200), user("So")]):
         assert places(front.post(path, request(path, turns, tools=described))) == [("tools[1]", 6), (opening, 4)]
+
+
+def test_every_kind_of_value_is_found_in_a_tool_and_in_the_opening_too(gateway):
+    front = gateway(accept)
+    for value in [*chain.from_iterable(VOLATILE.values()), "May 3, 7 pm"]:
+        turns = [user(f"Value: {value}."), assistant("Yes."), user("So")]
+        body = request(MESSAGES, turns, tools=[tool(MESSAGES, "a", description=f"Value: {value}.")])
+        found = [(each.path, each.text) for each in front.post(MESSAGES, body).result.findings]
+        assert found == [("tools[0]", value), ("messages[0].content", value)]
 
 
 def test_a_value_at_the_end_of_the_only_message_is_in_the_right_place(gateway):

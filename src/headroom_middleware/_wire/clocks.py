@@ -63,6 +63,10 @@ _MAX_CLOCKS = 256  # in one text
 _REACH = 80
 
 
+def may_hold_clock(digits: bytes) -> bool:
+    return bool(_CLOCK_HINT(digits) or next(_ANY_CLOCK_HINTS(digits), None))
+
+
 def english_times(text: bytes, digits: bytes) -> Iterator[Span]:
     """Those with a date in English or in digits. `digits` is that view of the text."""
     for found in _english(text, digits):

@@ -11,7 +11,6 @@ from .._model.records import ToolDigest
 from .limits import TOOLS
 from .splice import Edit, apply, marker_slot, objects
 from .tool_order import StableTool, ToolPolicy, ToolSorter, tool_digest
-from .volatile import may_hold_values
 from .volatile_places import ToolScan
 
 # For digests only: 1e-05 and 0.00001 are one number to the provider.
@@ -39,13 +38,11 @@ class _ToolList:
         TOOLS.check(len(elements), len(raw))
         if api.marker_is_element:
             elements = [each for each in elements if not self._take_marker_element(parse_tool(each.raw))]
-        worth_a_scan = may_hold_values(raw)  # one look at the list costs less than one at each description
         forced = policy.forcing and len(elements) == 1
         for position, element in enumerate(elements):
             tool = parse_tool(element.raw)
             definition = api.tool_definition(tool)
-            if worth_a_scan:
-                self.scan.add(tool, definition, position)
+            self.scan.add(tool, definition, position)
             if api.marker_field in tool:
                 self._bare = False
             for holder in (tool,) if tool is definition else (tool, definition):

@@ -8,7 +8,7 @@ from string import ascii_lowercase, ascii_uppercase
 import regex
 
 from .._model.result import Finding
-from .clocks import english_times, other_times
+from .clocks import english_times, may_hold_clock, other_times
 
 MAX_FINDINGS = 16  # for each request
 _MAX_NUMBERS = 256  # for each block: most long numbers will turn out to be no time
@@ -41,9 +41,11 @@ _RECOMMENDATIONS = {
 
 
 def may_hold_values(text: bytes) -> bool:
-    """Far quicker than `scan`. It misses only the rarer ways to write a time, such as "7 pm"."""
-    view = text.translate(_AS_HEX)
-    return b"0:00" in view or b"00000000" in view or b"eyJ" in view
+    """Far quicker than `scan`, above all on a text without digits."""
+    digits = text.translate(_AS_DIGITS)
+    if b"0" not in digits:
+        return False
+    return may_hold_clock(digits) or b"eyJ" in text or b"00000000" in text.translate(_AS_HEX)
 
 
 def scan(text: bytes, path: str) -> list[Finding]:

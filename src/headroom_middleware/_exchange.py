@@ -191,7 +191,7 @@ class Exchange:
         self._end_path()
         self._give_back()
         if span := self.span or (report.status is None and self.open_span()):
-            report.caller = self._attempt("telemetry", caller_name, self._headers)
+            report.caller = report.caller or self._attempt("telemetry", caller_name, self._headers)
             self._attempt("telemetry", span.end, report, error)
         if engine.instruments.wanted():
             self._attempt("telemetry", engine.instruments.record, report)

@@ -16,6 +16,7 @@ class Caller(Struct, gc=False):
     key_prefix: str  # which provider's key it is, if any's
     account: str  # the same for all who share one upstream cache
     affinity_id: bytes  # a digest of the credential in a provider's header, or of none
+    name: str | None = None  # on spans
 
 
 class Auth(Struct, frozen=True):

@@ -30,17 +30,19 @@ _NAMES_A_SESSION = re.compile("session|thread-id|conversation|litellm-trace")
 def identify(headers: Headers, settings: Settings, path: str = "") -> Caller:
     secret = _credential(headers)
     hashed = affinity_id = digest(secret)[:12]
-    if not secret:
-        hashed = digest(_gateway_key(headers))[:12]
     prefix = next(filter(secret.startswith, _PROVIDER_KEYS), "")
+    if not secret:
+        secret = _gateway_key(headers)
+        hashed = digest(secret)[:12]
+    name = _name(secret, hashed)
     scope = settings.cache_scope
     if callable(scope) and (named := scope(headers)) is not None:
-        return Caller(hashed, prefix, f"named {named}", affinity_id)
+        return Caller(hashed, prefix, f"named {named}", affinity_id, name)
     own_account = scope == "credential" or (scope != "gateway" and prefix)
     account = hashed.hex() if own_account else "gateway"
     if within := headers.get("anthropic-workspace-id") or _project(path):  # each has a cache of its own
         account += " " + digest(within)[:8].hex()
-    return Caller(hashed, prefix, account, affinity_id)
+    return Caller(hashed, prefix, account, affinity_id, name)
 
 
 def _project(path: str) -> str | None:
@@ -81,11 +83,16 @@ def digest(*texts: str) -> bytes:
 
 
 def caller_name(headers: Headers) -> str | None:
-    """What an operator can work out from a key. A password is too easy to guess from its digest."""
+    """For a request that was passed on before it was identified."""
     secret = _credential(headers) or _gateway_key(headers)
+    return _name(secret, digest(secret))
+
+
+def _name(secret: str, hashed: bytes) -> str | None:
+    """What an operator can work out from a key. A password is too easy to guess from its digest."""
     if not secret or secret.lower().startswith(("basic ", "digest ")):
         return None
-    return sha256(secret.encode(errors="replace")).hexdigest()[:8]
+    return hashed[:4].hex()
 
 
 def with_query_key(headers: Headers, query: str, parameter: str) -> Headers:

@@ -31,13 +31,14 @@ def show_ending(report: Report, usage: Usage, prices: Prices, now: float) -> Non
     result, decision = report.result, report.decision
     result.input_tokens, result.output_tokens = usage.input, usage.output
     result.cache_read_tokens, result.cache_write_tokens = usage.read, usage.write
-    if usage.inconsistent:
+    inconsistent = usage.inconsistent
+    if inconsistent:
         report.diagnosis = unknown.inconsistent()
     diagnosis = report.diagnosis = report.diagnosis or unknown.unread_body(None if decision else result.skip_reason)
     result.outcome, result.miss_cause = diagnosis.outcome, diagnosis.cause
     result.tokens_lost, result.advice = diagnosis.tokens_lost, diagnosis.client_advice
     result.drift = None if diagnosis.harmless_drift else diagnosis.drift or result.drift
-    if usage.inconsistent:
+    if inconsistent:
         return
 
     provider, model, fields, long_tokens = report.provider or "", "", None, usage.long_write

@@ -43,10 +43,6 @@ def closing_attributes(report: Report) -> Attributes:
         "headroom.skip.reason": result.skip_reason,
         "headroom.affinity_key": result.affinity_key,
         "headroom.overhead": report.own_time,
-        "headroom.retry.refused_edits": report.refused or None,
-        "headroom.retry.pause_scope": report.pause_scope,
-        "headroom.error.stages": [fault.stage for fault in report.faults] or None,
-        "headroom.error.types": [fault.kind for fault in report.faults] or None,
         "headroom.cache.outcome": result.outcome,
         "headroom.cache.miss_cause": result.miss_cause,
         "headroom.cache.tokens_lost": result.tokens_lost,
@@ -54,6 +50,12 @@ def closing_attributes(report: Report) -> Attributes:
         "headroom.cost.saving_usd": result.saving,
         "headroom.cost.lost_usd": result.cost_lost,
     }
+    if report.refused:
+        attributes["headroom.retry.refused_edits"] = report.refused
+        attributes["headroom.retry.pause_scope"] = report.pause_scope
+    if report.faults:
+        attributes["headroom.error.stages"] = [fault.stage for fault in report.faults]
+        attributes["headroom.error.types"] = [fault.kind for fault in report.faults]
     if diagnosis := report.diagnosis:
         attributes["headroom.cache.advice"] = diagnosis.advice
         attributes["headroom.cache.path"] = diagnosis.path

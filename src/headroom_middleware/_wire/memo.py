@@ -27,7 +27,10 @@ class Memo(Generic[Value]):
 
     def get(self, key: Hashable) -> Value | None:
         with self._lock:
-            return self._entries[key].value if key in self._entries else None
+            try:
+                return self._entries[key].value
+            except KeyError:
+                return None
 
     def __setitem__(self, key: Hashable, value: Value) -> None:
         weight = ENTRY_BYTES + self._weigh(value)

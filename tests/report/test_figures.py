@@ -92,6 +92,24 @@ def test_how_to_activate_depends_on_why_the_request_was_left_alone(report, skip,
     assert setting in report([span(lost=1.0, remedy="activate", skip=skip)], "--json").json["todo"][0]["action"]
 
 
+def test_one_setting_is_one_thing_to_do_wherever_its_losses_start(report):
+    shuffled = [span(lost=1.0, remedy="activate", skip="observe", path=f"tools[{at}]") for at in range(3)]
+    spans = [*shuffled, span(lost=2.0, remedy="change_prompt", path="system")]
+    assert rows(report(spans, "--json").json["todo"], "remedy", "path", "lost_usd") == [
+        ("activate", None, 3),
+        ("change_prompt", "system", 2),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("remedy", "skip", "said"),
+    [("split_text", "observe", True), ("split_text", None, False), ("change_prompt", "observe", False)],
+)
+def test_an_option_is_said_to_need_active_mode_while_only_observing(report, remedy, skip, said):
+    action = report([span(lost=1.0, remedy=remedy, skip=skip)], "--json").json["todo"][0]["action"]
+    assert ('mode="active"' in action) is said
+
+
 def test_spans_of_the_first_release_get_a_place_and_a_remedy(report):
     drift = {"headroom.drift.path": "system[1]", "headroom.drift.line": 7}
     spans = [

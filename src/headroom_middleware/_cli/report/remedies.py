@@ -41,6 +41,12 @@ OTHER_WAYS_TO_ACTIVATE = {
     "signed_body": "Put the middleware before whatever signs the request.",
 }
 
+# One setting mends these wherever in the prompt the loss starts.
+WHOLE_APPLICATION = ("activate", "hold_cold", "client_markers", "affinity")
+_OPTIONS = ("split_text", "hold_cold", "client_markers", "affinity")  # which leave an observed request alone
+BY_SETTING = ("activate", *_OPTIONS)
+_ALSO_ACTIVATE = 'The setting needs `mode="active"` too.'
+
 _BY_CAUSE = {"drift": "change_prompt", "concurrent": "hold_cold", "provider": "affinity"}
 _SORTED_AWAY = ("tools_reordered", "schema_reordered")
 
@@ -49,6 +55,8 @@ def describe(remedy: str, skip_reason: str | None = None) -> Remedy:
     described = _REMEDIES.get(remedy, _FOLLOW_ADVICE)
     if remedy == "activate" and skip_reason in OTHER_WAYS_TO_ACTIVATE:
         return Remedy(described.title, OTHER_WAYS_TO_ACTIVATE[skip_reason])
+    if remedy in _OPTIONS and skip_reason == "observe":
+        return Remedy(described.title, f"{described.action} {_ALSO_ACTIVATE}")
     return described
 
 

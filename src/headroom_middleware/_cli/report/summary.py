@@ -126,7 +126,7 @@ def _todo(loss: Loss, row: Row) -> Todo:
         labels=row.labels,
         model=row.model,
         remedy=loss.remedy,
-        action=describe(loss.remedy, loss.skip_reason).action,
+        action=describe(loss.remedy, example.skip_reason).action,
         path=row.path or loss.place,
         line=example.line if row.path else None,
         cause=example.cause,

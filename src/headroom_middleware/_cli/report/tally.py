@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from .holdout import Holdout
-from .remedies import NO_REMEDY, OTHER_WAYS_TO_ACTIVATE, infer_remedy
+from .remedies import NO_REMEDY, OTHER_WAYS_TO_ACTIVATE, WHOLE_APPLICATION, infer_remedy
 from .request import LABEL_PREFIX, Request
 from .timeline import Timeline
 from .totals import Table, Totals
@@ -92,12 +92,16 @@ class Tally:
         remedy = request.remedy or NO_REMEDY
         self.lost_by_remedy[remedy] += request.lost
         if remedy != NO_REMEDY:
-            later_turn = _LATER_TURN.fullmatch(request.path or "")
-            place = later_turn[1] if later_turn else request.path
+            place = None if remedy in WHOLE_APPLICATION else _place(request.path)
             skip_reason = request.skip_reason if remedy == "activate" else None
             self.losses.add(Loss(request.app, place, remedy, skip_reason), request)
         elif request.skip_reason in OTHER_WAYS_TO_ACTIVATE:
             self.lost_unedited[request.skip_reason] += request.lost
+
+
+def _place(path: str | None) -> str | None:
+    later_turn = _LATER_TURN.fullmatch(path or "")
+    return later_turn[1] if later_turn else path
 
 
 def _grouping(by: str) -> Callable[[Request], str | None]:

@@ -201,3 +201,23 @@ def test_the_misses_of_check_are_no_loss(report):
 def test_a_loss_on_requests_that_are_never_edited_is_explained(report):
     notes = report([span(lost=0.5, remedy="none", skip="oauth")], "--json").json["notes"]
     assert [note for note in notes if "$0.50" in note and 'auth_mode="payg"' in note]
+
+
+def test_the_requests_of_check_are_one_application(report):
+    spans = [span(app=prefix, **{"headroom.check": True}) for prefix in "abc"]
+    assert rows(report(spans, "--json").json["groups"], "name", "requests") == [("(check)", 3)]
+
+
+def test_what_has_no_price_does_not_look_free(report, tmp_path):
+    unpriced, page = span(app="local", cost=None, model="our-llama", read=500), tmp_path / "page.html"
+    assert "local our-llama 1 50% - - -" in report([span(), unpriced]).prose
+    assert report([span(), unpriced], "--json").json["totals"]["priced_requests"] == 1
+    assert "$" not in report([unpriced], "--html", page).output + page.read_text()
+
+
+def test_a_change_to_the_prompt_is_told_once_and_a_setting_with_its_variable(report):
+    prompt = report([span(lost=1.0, remedy="change_prompt", advice="Move the clock.")]).prose
+    assert "1 request Move the clock. Trace" in prompt
+    assert "HEADROOM_MIDDLEWARE_" not in prompt
+    todo, _, _ = report([span(lost=1.0, remedy="activate")]).prose.partition("Not counted")
+    assert "HEADROOM_MIDDLEWARE_MODE=active" in todo

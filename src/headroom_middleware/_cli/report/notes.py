@@ -22,8 +22,6 @@ def notes(tally: Tally, skipped: Skipped) -> Iterator[str]:
         if lost:
             action = OTHER_WAYS_TO_ACTIVATE[reason].replace("`", "")
             yield f"{money(lost)} was lost on requests that are only observed ({reason}). {action}"
-    if tally.losses.rows:
-        yield "Each setting is also a variable, such as HEADROOM_MIDDLEWARE_MODE=active."
     if tally.inferred_remedies:
         yield f"No remedy on {counted(tally.inferred_remedies, 'span')} with a loss: it is inferred from the cause."
     if tally.groups.rest.requests or tally.losses.rest.requests:

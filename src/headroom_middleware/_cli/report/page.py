@@ -20,6 +20,7 @@ def as_page(summary: Summary, caveat: str | None) -> str:
     )
     environment.filters |= {
         "money": money,
+        "if_priced": wording.if_priced,
         "percent": wording.percent,
         "share_of": wording.share_of,
         "name": wording.name,

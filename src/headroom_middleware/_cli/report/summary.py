@@ -17,6 +17,7 @@ _NO_VALUE, _MERGED = "(none)", "(smaller ones)"
 @dataclass(frozen=True)
 class Figures:
     requests: int
+    priced_requests: int
     cost_usd: float
     saving_usd: float
     lost_usd: float
@@ -103,7 +104,15 @@ def summarize(tally: Tally, skipped: Skipped) -> Summary:
 
 
 def _figures(totals: Totals) -> Figures:
-    return Figures(totals.requests, totals.cost, totals.saving, totals.lost, totals.lost_tokens, totals.hit_rate)
+    return Figures(
+        requests=totals.requests,
+        priced_requests=totals.priced_requests,
+        cost_usd=totals.cost,
+        saving_usd=totals.saving,
+        lost_usd=totals.lost,
+        lost_tokens=totals.lost_tokens,
+        hit_rate=totals.hit_rate,
+    )
 
 
 def _groups(tally: Tally) -> list[Group]:

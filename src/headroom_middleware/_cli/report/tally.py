@@ -15,6 +15,7 @@ from .totals import Table, Totals
 
 BUILT_IN_GROUPINGS = ("app", "caller", "model")
 
+_CHECK = "(check)"
 _MOST_NAMES = 50  # of labels, and of models with no price
 # An edit to the history falls on a later message each turn, and is still one thing to fix.
 _LATER_TURN = re.compile(r"(messages|input|contents)\[(?![01]\])\d+\].*")
@@ -70,11 +71,11 @@ class Tally:
         self.inferred_remedies = 0
         group_of = _grouping(by)
         for request in requests:
+            if request.is_check:  # it misses on purpose, and each of its random prefixes would be an application
+                request.lost, request.lost_tokens, request.app = 0.0, 0, _CHECK
             self._add(request, group_of(request) or None)
 
     def _add(self, request: Request, group: str | None) -> None:
-        if request.is_check:  # it misses on purpose
-            request.lost, request.lost_tokens = 0.0, 0
         if request.lost or request.lost_tokens:
             self._add_loss(request)
         self.totals.add(request)

@@ -24,13 +24,8 @@ def as_text(summary: Summary) -> RenderableType:
 
 
 def _sections(summary: Summary) -> Iterator[RenderableType]:
-    totals = summary.totals
     yield Text(wording.extent(summary))
-    yield Text(
-        f"Spent {money(totals.cost_usd)}. Caching saved {money(totals.saving_usd)}. "
-        f"Lost {money(totals.lost_usd)}, of which {money(summary.recoverable_usd)} has a remedy.",
-        "bold",
-    )
+    yield Text(wording.headline(summary), "bold")
     if summary.holdout:
         yield heading("Measured against the holdout")
         yield Text(wording.holdout_verdict(summary.holdout))
@@ -38,6 +33,8 @@ def _sections(summary: Summary) -> Iterator[RenderableType]:
     yield from (heading(f"Spend by {plain(summary.by)}"), _groups(summary))
     yield heading("To do, costliest first")
     yield _todo_list(summary.todo) if summary.todo else Text("Nothing: no loss with a remedy was found.")
+    if hint := wording.how_to_set(summary.todo):
+        yield Text(f"\n{hint}", "dim")
     yield heading("Not counted")
     yield from map(plain, summary.notes)
     yield from (plain(f"  {line}") for line in summary.skipped.bad_lines[:_MOST_BAD_LINES])
@@ -63,7 +60,7 @@ def _groups(summary: Summary) -> Table:
 
 def _figures(figures: Figures) -> list[str]:
     amounts = figures.cost_usd, figures.saving_usd, figures.lost_usd
-    return [f"{figures.requests:,}", percent(figures.hit_rate), *map(money, amounts)]
+    return [f"{figures.requests:,}", percent(figures.hit_rate), *(wording.if_priced(each, figures) for each in amounts)]
 
 
 def _todo_list(todo: list[Todo]) -> Table:
@@ -83,9 +80,9 @@ def _todo_lines(item: Todo) -> Iterator[Text]:
     yield plain(describe(item.remedy).title + (f": {place}" if place else ""), "bold")
     app = [f"app {wording.name(item.app)}"] if item.app else []
     yield plain(", ".join([*app, *wording.owner(item), counted(item.requests, "request")]))
-    if item.action:
-        yield plain(item.action.replace("`", ""))
+    if action := wording.action(item):
+        yield plain(action.replace("`", ""))
     if item.advice:
-        yield plain(item.advice, "dim")
+        yield plain(item.advice, "dim" if action else "")
     if item.trace_id:
         yield plain(f"Trace {wording.name(item.trace_id)}", "dim")

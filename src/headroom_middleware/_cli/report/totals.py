@@ -14,6 +14,7 @@ Key = TypeVar("Key", bound=Hashable)
 @dataclass(slots=True)
 class Totals:
     requests: int = 0
+    priced_requests: int = 0
     cost: float = 0.0
     saving: float = 0.0
     lost: float = 0.0
@@ -27,6 +28,7 @@ class Totals:
 
     def add(self, request: Request) -> None:
         self.requests += 1
+        self.priced_requests += request.cost is not None
         self.cost += request.cost or 0.0
         self.saving += request.saving
         self.lost += request.lost
@@ -37,6 +39,7 @@ class Totals:
 
     def merge(self, other: "Totals") -> None:
         self.requests += other.requests
+        self.priced_requests += other.priced_requests
         self.cost += other.cost
         self.saving += other.saving
         self.lost += other.lost

@@ -3,18 +3,35 @@
 from ..messages import clipped, counted
 from .holdout import FEWEST_CONVERSATIONS, Measurement
 from .money import money
-from .summary import Group, Summary, Todo
+from .remedies import BY_SETTING
+from .summary import Figures, Group, Summary, Todo
 
 BASIS = (
     "Dollars are the providers' own token counts at list prices. Saved is against no caching at all, whoever earned "
     "it. Lost is an estimate of the spend on text that could have been read from the cache."
 )
 
+_VARIABLES = "Each setting is also a variable, such as HEADROOM_MIDDLEWARE_MODE=active."
 _LONGEST_NAME = 120
 
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{round(share * 100)}%"
+
+
+def if_priced(amount: float, figures: Figures) -> str:
+    """What is unknown must not look free."""
+    return money(amount) if figures.priced_requests else "-"
+
+
+def headline(summary: Summary) -> str:
+    totals = summary.totals
+    if not totals.priced_requests:
+        return "No request has both usage and a price, so there are no dollars."
+    return (
+        f"Spent {money(totals.cost_usd)}. Caching saved {money(totals.saving_usd)}. "
+        f"Lost {money(totals.lost_usd)}, of which {money(summary.recoverable_usd)} has a remedy."
+    )
 
 
 def share_of(part: float, whole: float) -> float | None:
@@ -47,6 +64,15 @@ def place(todo: Todo) -> str | None:
 
 def loss(todo: Todo) -> str:
     return money(todo.lost_usd) if todo.lost_usd else f"{todo.lost_tokens:,} tokens"
+
+
+def action(todo: Todo) -> str:
+    """Empty where the span's advice says the same more exactly, as it does of a change to the prompt."""
+    return todo.action if todo.remedy in BY_SETTING or not todo.advice else ""
+
+
+def how_to_set(todo: list[Todo]) -> str | None:
+    return _VARIABLES if any(item.remedy in BY_SETTING for item in todo) else None
 
 
 def holdout_verdict(measured: Measurement) -> str:

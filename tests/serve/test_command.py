@@ -74,6 +74,7 @@ def test_an_sdk_hits_the_cache_and_spans_reach_a_collector_and_a_file(serve, ups
             first = ask_claude(client, claude_request(system, ORDERS[0]), False, traces[0]).usage
             second = ask_claude(client, claude_request(system, ORDERS[1]), True, traces[1]).usage
         span, passed_on = collector.span(traces[1]), upstream.seen[-1].header("traceparent")
+        wait_until(lambda: traces[1].id in file.read_text())  # while it still runs
         answer = served.http.get("/answer/200?key=sk-secret")
         with pytest.raises(httpx.RemoteProtocolError):
             served.http.get("/broken")
@@ -88,6 +89,7 @@ def test_an_sdk_hits_the_cache_and_spans_reach_a_collector_and_a_file(serve, ups
     log = served.log.read_text()
     assert "WARNING The upstream broke off its response" in log
     assert "Traceback" not in log
+    assert "No span is kept" not in log
     assert "sk-secret" not in log + file.read_text()
 
 
@@ -103,6 +105,15 @@ def test_sigterm_lets_streams_finish_and_their_spans_reach_the_file(serve, upstr
         assert [reply.read() for reply in replies] == [b": first\n\n: last\n\n"] * 4
         assert served.process.wait(60) == 0
     assert [span["name"] for span in spans_in(file.read_text())] == ["chat claude-sonnet-4-5"] * 4
+
+
+def test_it_says_at_start_up_what_it_will_do(serve, upstream):
+    with serve("--upstream", f"{upstream.url}/secret/v1/", HEADROOM_MIDDLEWARE_MODE="observe") as served:
+        assert served.log.read_text().splitlines()[:3] == [
+            f"Passing requests to {upstream.url.removeprefix('http://')}, in observe mode.",
+            "--upstream ends in /v1, so clients must leave /v1 out of their paths.",
+            "No span is kept: give --spans FILE, or set OTEL_EXPORTER_OTLP_ENDPOINT.",
+        ]
 
 
 def test_writers_do_not_tear_each_others_lines_even_in_a_pipe(tmp_path):

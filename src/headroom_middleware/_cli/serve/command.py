@@ -5,12 +5,16 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 import uvicorn
 
-from ..messages import Trouble
+from ..._integrations.export import otlp_is_asked_for
+from ..core import checked_settings
+from ..messages import Trouble, inert
 from .app import Options, create_app
 from .proxy import BrokenResponse
 
@@ -24,6 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         app = create_app(options)  # even if workers build their own, so that a mistake is told once
     except ValueError as error:
         raise Trouble(str(error)) from None
+    print(*map(inert, _announcement(options)), sep="\n", file=sys.stderr)
     os.environ[_OPTIONS_VARIABLE] = msgspec.json.encode(options).decode()
     logging.disable(logging.NOTSET)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once its streams have ended
@@ -47,6 +52,16 @@ def run(arguments: argparse.Namespace) -> int:
         if stop.code:
             raise Trouble(f"could not serve on {arguments.host}, port {arguments.port}") from None
     return 0
+
+
+def _announcement(options: Options) -> Iterator[str]:
+    """What an operator would otherwise learn only from a 404 or an empty report."""
+    url = urlsplit(options.upstream.strip())
+    yield f"Passing requests to {url.netloc}, in {checked_settings({}).mode} mode."  # a path may hold a secret
+    if url.path.rstrip("/").endswith("/v1"):
+        yield "--upstream ends in /v1, so clients must leave /v1 out of their paths."
+    if not (options.spans or otlp_is_asked_for()):
+        yield "No span is kept: give --spans FILE, or set OTEL_EXPORTER_OTLP_ENDPOINT."
 
 
 def create_worker_app() -> Any:

@@ -15,6 +15,8 @@ from ..._integrations.export import otlp_is_asked_for
 if sys.platform != "win32":
     import fcntl
 
+_DELAY_MILLISECONDS = 200  # the SDK's five seconds would keep the last requests out of a report made at once
+
 
 def start_export(spans_path: str | None) -> Callable[[], None]:
     """Returns what to call at shutdown. The middleware flushes the OTLP exporters itself."""
@@ -26,8 +28,9 @@ def start_export(spans_path: str | None) -> Callable[[], None]:
     if spans_path is None:
         return lambda: None
 
+    delay = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _DELAY_MILLISECONDS
     try:
-        processor = BatchSpanProcessor(_SharedFileExporter(spans_path))
+        processor = BatchSpanProcessor(_SharedFileExporter(spans_path), schedule_delay_millis=delay)
     except OSError as error:
         raise ValueError(f"--spans: cannot write to {spans_path}: {error.strerror}") from None
     provider = trace.get_tracer_provider()

@@ -12,6 +12,7 @@ from .._exchange import Exchange
 from .._model.chain import Chain
 from .._model.json import UnreadableError
 from .._model.models import WRITE_PRICES
+from .._model.recall import BYTES_PER_TOKEN as BYTES_PER_TOKEN
 from .._model.result import Drift, Result
 from .._model.settings import Settings
 from .._model.steps import Forward as Forward

@@ -4,13 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .. import core
-from ..core import Block, Layout, common_length
+from ..core import BYTES_PER_TOKEN, Block, Layout, common_length
 from ..records import Json
 from ..settings import environment_notes
 from .excerpt import Excerpt, excerpt
 from .texts import block_texts, text_at, texts_at, tool_texts
-
-BYTES_PER_TOKEN = 4
 
 _WORTH_MOVING = 256  # tokens that two last messages share
 _LEFT_ALONE = {

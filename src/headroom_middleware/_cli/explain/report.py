@@ -6,11 +6,11 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..core import common_length
+from ..core import BYTES_PER_TOKEN, common_length
 from ..messages import inert
 from ..records import Json
 from ..terminal import dollars, plain
-from .comparison import BYTES_PER_TOKEN, Comparison, Difference
+from .comparison import Comparison, Difference
 from .excerpt import Excerpt
 
 _CAUSES = {

@@ -4,13 +4,10 @@ import argparse
 import json
 import sys
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
 from ..core import model_aliases
 from ..files import STANDARD_INPUT, label, open_source
 from ..messages import Trouble
-from ..terminal import open_console
+from ..terminal import open_console, progress_bar
 from .log import read_log
 from .plans import Plan
 from .report import report
@@ -21,6 +18,8 @@ from .timeline import Timeline
 from .totals import Totals
 from .trial import Trial
 
+_CAPTION = "Replayed {task.fields[requests]:,} requests"
+
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.traffic == STANDARD_INPUT and sys.stdin.isatty():
@@ -28,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     plan = Plan(model_aliases(), not arguments.quick, arguments.answer_time)
     totals, skipped, sessions, timeline = Totals(plan), Skipped(), Sessions(), Timeline(arguments.gap)
     trial = Trial(plan, totals, skipped)
-    with open_source(arguments.traffic) as source, _progress() as progress:
+    with open_source(arguments.traffic) as source, progress_bar(_CAPTION) as progress:
         task = progress.add_task("", total=source.size, requests=0)
         entries = timeline.in_order(sessions.counting(read_log(source.text, skipped)))
         for sent, (now, entry) in enumerate(entries, 1):
@@ -43,11 +42,3 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         open_console().print(report(totals, skipped, timeline))
     return 0
-
-
-def _progress() -> Progress:
-    count = TextColumn("Replayed {task.fields[requests]:,} requests")
-    columns = count, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    hidden = not sys.stderr.isatty()
-    # Quiet as well, since rich before 14.3 ends a disabled bar with a blank line.
-    return Progress(*columns, console=Console(stderr=True, quiet=hidden), transient=True, disable=hidden)

@@ -124,6 +124,21 @@ def test_an_absorbed_difference_still_exits_with_one(explain, tools, cause, show
     assert "Middleware absorbs this" in explain(request(), request(tools=tools)).prose
 
 
+@pytest.mark.parametrize(
+    ("build", "named"),
+    [
+        (lambda customer: request(system=f"{RULES}\n{customer}"), True),
+        (lambda customer: request(system=f"{RULES} {customer}"), False),
+        (lambda customer: request(system=f"{customer}\n{RULES}"), False),
+        (lambda customer: chat(system(f"{RULES}\n{customer}"), *TURNS), False),
+    ],
+    ids=["a last line", "no newline to cut at", "a first line", "a cache that needs no cut"],
+)
+def test_split_text_is_named_where_a_cut_would_help(explain, build, named):
+    [found] = explain(build("Ann"), build("Bob"), "--json").json["differences"]
+    assert ("split_text" in found["advice"]) is named
+
+
 def test_what_remains_after_the_sort_is_shown_too(explain):
     ran = explain(request(), request(tools=[tool("write"), tool("read")], system="Other." + RULES), "--json").json
     found = [(each["cause"], each["absorbed"]) for each in ran["differences"]]
@@ -253,6 +268,7 @@ def test_how_a_file_was_saved_is_no_difference(explain, save):
         (b"[" * 100_000, "nested too deeply"),
         (gzip.compress(json.dumps(request()).encode())[:-12], "cut short"),
         ({"id": "msg_1", "content": []}, "no request body"),
+        ({"resourceSpans": []}, "give them to `report`"),
         ({"messages": TURNS}, 'no "model"'),
         ({"prompt": "Hello"}, "text completions"),
         (request(tools="none"), "not a well-formed anthropic_messages request"),

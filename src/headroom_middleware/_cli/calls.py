@@ -72,6 +72,8 @@ def stated_api(record: Record) -> Api | None:
         raise NotCovered(other)
     if endpoint and endpoint.api == "bedrock_invoke" and not {"anthropic_version", "messages"} <= body.keys():
         raise NotCovered(OTHER_INVOKE)
+    if "resourceSpans" in body:
+        raise Unreadable("these are spans, which hold no prompt: give them to `report`")
     if not holds_prompt(body):
         raise Unreadable('no request body: expected "messages" or "input", at the top or under "request"')
     if endpoint:

@@ -10,7 +10,8 @@ from ..settings import environment_notes
 from .excerpt import Excerpt, excerpt
 from .texts import block_texts, text_at, texts_at, tool_texts
 
-_WORTH_MOVING = 256  # tokens that two last messages share
+_WORTH_MOVING = 256  # tokens that two texts share
+_CUT = "The lines above it can be cached if a new block starts there, which split_text can do."
 _LEFT_ALONE = {
     "client_marker": "The middleware does not sort tools when one of them carries cache_control.",
     "lone_surrogate": "The middleware does not sort tools that hold half of a surrogate pair.",
@@ -93,7 +94,10 @@ def _first_difference(a_body: Json, a: Layout, b_body: Json, b: Layout) -> Diffe
         a_path, b_path = (blocks[at].path if at < len(blocks) else None for blocks in (was, now))
         path, texts = b_path or a_path or path, block_texts(a_body, a_path, b_body, b_path)
         if a_path and b_path and b.blocks[matched : matched + 1] == [now[at]]:
-            opening = _common_tokens(text_at(a_body, a_path), text_at(b_body, b_path))
+            a_text, b_text = text_at(a_body, a_path), text_at(b_body, b_path)
+            opening = _common_tokens(a_text, b_text)
+            if drift.subsystem == "system" and _worth_a_cut(b, shared, a_text, b_text):
+                advice = f"{advice} {_CUT}"
         if drift.subsystem == "messages" and b_path is None:
             cause, advice = "earlier_turn", "B is the start of A. If B was sent first, swap the two files."
         elif drift.subsystem == "messages" and _message(was[at]) == _message(was[-1]) and cause == "history_edited":
@@ -111,6 +115,13 @@ def _first_difference(a_body: Json, a: Layout, b_body: Json, b: Layout) -> Diffe
     prices = core.token_prices(b, _tokens(b.blocks))
     cost = None if prices is None else lost * (prices.written - prices.read)
     return Difference(drift.subsystem, path, cause, excerpt(*texts), shared, lost, cost, advice)
+
+
+def _worth_a_cut(layout: Layout, shared: int, a: str, b: str) -> bool:
+    """`shared` is the tokens before these two texts. A cut comes only after a newline."""
+    lines, _, _ = a[: common_length(a, b)].rpartition("\n")
+    alike = _common_tokens(lines, b)
+    return not layout.matches_inside_blocks and alike >= _WORTH_MOVING and shared + alike >= layout.minimum_tokens
 
 
 def _last_message_advice(layout: Layout, opening: int, ending: int) -> str:

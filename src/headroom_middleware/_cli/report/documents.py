@@ -110,7 +110,7 @@ def _parse_document(lines: _Lines) -> Iterator[Found | BadLine]:
         lines.advance()
         if complete:
             if not parser.saw_export:
-                yield BadLine(first, "JSON, but neither OTLP nor Jaeger's")
+                yield BadLine(first, "JSON, but neither OTLP nor Jaeger's; a log of requests is for `replay`")
             return
         if not lines.piece or (lines.may_open_document and not pretty):
             yield BadLine(first, "cut short")

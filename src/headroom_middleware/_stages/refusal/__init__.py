@@ -9,7 +9,7 @@ from .reading import read_error
 
 
 def worth_a_retry(decision: Decision, answer: ErrorAnswer, memory: Memory) -> Suspicion | None:
-    suspicion = suspect(read_error(answer), decision.plan.edits)
+    suspicion = suspect(read_error(answer), decision.plan.edits, decision.request.prompt)
     with memory.lock:
         if suspicion and memory.futile.includes(decision.request, suspicion.kind):
             return None

@@ -11,7 +11,9 @@ from ..._model.errors import MAX_HELD_BYTES, ErrorAnswer, ErrorKind
 from ..._wire.response.encodings import inflate_start
 
 # Validators quote the request back, and its words must not be taken for theirs.
-_ECHO_KEYS = frozenset({"body", "request", "request_body", "payload", "received", "messages"})
+_ECHO_KEYS = frozenset({"body", "request", "request_body", "payload", "received", "messages", "contents"})
+_HISTORY_KEYS = frozenset({"messages", "input", "contents"})
+_PROMPT_KEYS = frozenset({"system", "instructions", "systemInstruction", "tools", "toolConfig"})
 _REQUEST_KEYS = frozenset({"model", "messages", "input", "contents", "role"})
 _ECHO_START = re.compile(
     r"""\{\s*\\*["'](?:model|role|messages|system|max_tokens|text)\\*["']\s*:"""
@@ -19,7 +21,8 @@ _ECHO_START = re.compile(
     r"""|input_value=|"input":|Received Model Group="""
 )
 _NOISE_KEY = re.compile(r"(?:^|[_-])id$|Id$|ID$|time|date")
-_MAX_DEPTH = 8
+_EVENT_DATA = re.compile(r"^data:(.*)", re.MULTILINE)
+_MAX_DEPTH = 12
 _MAX_ENCODINGS = 3
 
 _WORD = re.compile(r"[A-Za-z0-9_-]+|[^\W\x00-\x7f]")  # outside ASCII each letter, since some scripts have no spaces
@@ -48,24 +51,35 @@ def read_error(answer: ErrorAnswer) -> ErrorText:
     for encoding in reversed(answer.encoding.split(",")[:_MAX_ENCODINGS]):
         body = inflate_start(body, encoding.strip(), MAX_HELD_BYTES) or b""
     text = body.replace(b"\0", b"").decode("utf-8-sig", "replace")  # without its zeros, UTF-16 reads as ASCII
-    try:
-        document = orjson.loads(text)
-    except ValueError:
-        document = re.sub(r"\\[nrt]", " ", text)
+    document = _parsed(text) or [_parsed(event) or event for event in _EVENT_DATA.findall(text)]
+    document = document or re.sub(r"\\[nrt]", " ", text)
     members = list(_members("", document, _MAX_DEPTH))
     strings = "\n".join(member.value for member in members if isinstance(member.value, str))
     return ErrorText(answer.status, members, strings, _kind(answer.status, members, strings))
 
 
+def _parsed(text: str) -> Any:
+    try:
+        return orjson.loads(text)
+    except ValueError:
+        return None
+
+
 def _members(key: str, value: Any, depth: int) -> Iterator[Member]:
     if isinstance(value, str):
-        yield Member(key, _ECHO_START.split(value, 1)[0])
+        own_words = _ECHO_START.split(value, 1)[0]
+        # A gateway may pass on its provider's whole answer as a string.
+        if own_words.startswith("{") and depth and (answer := _parsed(value)):
+            yield from _members(key, answer, depth - 1)
+        else:
+            yield Member(key, own_words)
     elif isinstance(value, list) and depth:
         for item in value:
             yield from _members(key, item, depth - 1)
     elif isinstance(value, dict) and depth:
+        is_request = any(_is_echo(name, value[name]) for name in _HISTORY_KEYS.intersection(value))
         for name, item in value.items():
-            if not _is_echo(name, item):
+            if not _is_echo(name, item) and not (is_request and name in _PROMPT_KEYS):
                 yield from _members(name, item, depth - 1)
     elif isinstance(value, int | float):
         yield Member(key, value)

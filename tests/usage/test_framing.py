@@ -115,6 +115,21 @@ def test_running_totals_on_every_event(gateway):
     assert counts(ask(gateway(), GPT4_CHAT, [sse(*totals, CHAT_END, "data: [DONE]")], SSE)) == EXPECTED
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
+@pytest.mark.parametrize(
+    ("failure", "name"),
+    [(": fine", None), ({"error": {"type": "busy"}}, "busy"), ("event: error", "_OTHER"), ("error: busy", "_OTHER")],
+)
+def test_nothing_is_missed_in_the_middle_of_a_long_chunk(gateway, newline, failure, name):
+    output = [{"choices": [{"delta": {"content": 'an "error": error'}}], "usage": None, "error": None}] * 300
+    closing = [{"choices": [{"finish_reason": "stop"}]}, {"citations": "x" * 20_000}, "data: [DONE]"]
+    data = sse(*output, CHAT_END, *output, failure, *output, *closing, newline=newline)
+    for chunks in ([data], pieces(data, 33_333)):
+        outcome = ask(gateway(), GPT4_CHAT, chunks, SSE)
+        assert (counts(outcome), outcome.attributes.get("error.type")) == (EXPECTED, name)
+    assert ask(gateway(), GPT4_CHAT, [data], SSE).attributes["gen_ai.response.finish_reasons"] == ("stop",)
+
+
 def test_line_ends_may_be_mixed(gateway):
     app = gateway()
     start, end = json.dumps(START).encode(), json.dumps(END).encode()

@@ -11,23 +11,27 @@ _BLANK_LINE = re.compile(rb"\n[\n\r]|\r\r")
 _EVENT_ENDS = (*_BLANK_LINES, b"\n\r\n")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _ERROR_LINE = re.compile(rb"(?<![^\r\n])(?:event: ?error\b|error:)")  # whatever the API, and whatever its data
-_MOST_EVENTS = 64  # worth parsing in one chunk, before we skip to its end
-_CHUNK_END = 4 * 1024
+# That, or the JSON string. A pattern that starts with letters is sought many times faster.
+_ERROR = re.compile(rb'rror(?:(?<="error)"(?!\s*:\s*null)|(?<![^\r\n]error):|(?<=event:error)|(?<=event: error))')
+
+_LONG_CHUNK = 16 * 1024
+_NEAR = 1024  # bytes: a few events
+# To parse in a long chunk, before its end. A host that reports on every event gives running totals.
+_MOST_USAGES, _MOST_ERRORS = 8, 64
 
 
 class EventStream:
     def __init__(self, sink: Sink, api: Api) -> None:
-        self._sink, self._usage_hint, self._usage_field = sink, api.usage_hint, api.usage_field
+        self._sink, self._hint, self._usage_field = sink, api.usage_hint, api.usage_field
         self._unfinished: Document | None = None
         self.trouble: str | None = None
 
-    def _hint_for(self, text: bytes | bytearray) -> re.Pattern[bytes]:
-        if b"error" in text:  # the wider pattern is much slower
-            return re.compile(self._usage_hint.pattern + b"|" + _ERROR_LINE.pattern)
-        return self._usage_hint
+    def _may_matter(self, text: bytes | bytearray) -> bool:
+        return bool(self._hint.search(text) or (b"error" in text and _ERROR.search(text)))
 
     def feed(self, chunk: bytes) -> None:
-        if self._unfinished is None and chunk.endswith(_EVENT_ENDS) and not self._hint_for(chunk).search(chunk):
+        is_whole = self._unfinished is None and chunk.endswith(_EVENT_ENDS)
+        if is_whole and len(chunk) < _LONG_CHUNK and not self._may_matter(chunk):
             return
         if self._unfinished and bytes(self._unfinished.data[-1:]) + chunk[:1] in _BLANK_LINES:
             self.close()
@@ -41,16 +45,24 @@ class EventStream:
             self._add(chunk[end:])
 
     def _read_whole_events(self, chunk: bytes, start: int, end: int) -> None:
-        """Goes from hint to hint, so that the events between them cost nothing each."""
-        count, hint = 0, self._hint_for(chunk)
-        while found := hint.search(chunk, start, end):
+        if chunk.rfind(b"error", start, end) >= 0:
+            self._read_matches(_ERROR, chunk, start, end, _MOST_ERRORS)
+        if end - start >= _LONG_CHUNK:
+            # The API's hint stops at every quotation mark. All that it finds besides usage comes at a stream's end.
+            closing = _event_start(chunk, start, end - _NEAR)
+            closing = _event_start(chunk, start, max(start, closing - _NEAR))
+            usage = re.compile(rb'%b"(?!\s*:\s*null)' % self._usage_field.encode())
+            self._read_matches(usage, chunk, start, closing, _MOST_USAGES)
+            start = closing
+        self._read_matches(self._hint, chunk, start, end, _LONG_CHUNK)
+
+    def _read_matches(self, pattern: re.Pattern[bytes], chunk: bytes, start: int, end: int, most: int) -> None:
+        """Goes from match to match, so that the events between them cost nothing each."""
+        while most and (found := pattern.search(chunk, start, end)):
             event_end = _event_end(chunk, found.start())
             self._add(chunk[_event_start(chunk, start, found.start()) : event_end])
             self.close()
-            start, count = event_end, count + 1
-            # A host that reports on every event gives running totals, so the last ones say it all.
-            if count == _MOST_EVENTS and start < end - _CHUNK_END:
-                start = _event_start(chunk, start, end - _CHUNK_END)
+            start, most = event_end, most - 1
 
     def _add(self, piece: bytes) -> None:
         self._unfinished = self._unfinished or Document()
@@ -60,7 +72,7 @@ class EventStream:
         event, self._unfinished = self._unfinished, None
         if event and event.cut:
             self._sink(event.closing_usage(self._usage_field))
-        elif event and self._hint_for(event.data).search(event.data):
+        elif event and self._may_matter(event.data):
             self._read(bytes(event.data).removeprefix(_BYTE_ORDER_MARK))
 
     def _read(self, event: bytes) -> None:
@@ -75,6 +87,10 @@ class EventStream:
 
 def _event_start(chunk: bytes, start: int, end: int) -> int:
     """Just after the last blank line in that range, or else its start."""
+    if end - start > _LONG_CHUNK:  # a kind of blank line that the stream does not use would be sought in all of it
+        nearby = end - _NEAR
+        if (found := _event_start(chunk, nearby, end)) > nearby:
+            return found
     for pair in _BLANK_LINES:
         if (found := chunk.rfind(pair, start, end)) >= 0:
             start = found + len(pair)

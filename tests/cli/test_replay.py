@@ -328,3 +328,8 @@ def test_every_recorded_exchange_is_accounted_for(command, shared, recorded):
     assert (ran.status, ran.errors) == (0, "")
     assert skipped == {"not_covered": 33, "refused": 1}  # 33 InvokeModel bodies are not Messages
     assert ran.json["requests"] + skipped.total() == len(recorded)
+
+
+def test_a_log_too_short_to_learn_from_says_so(replay):
+    assert any("span only 60 s" in note for note in replay(BODIES[:3], "--gap", "30").json["notes"])
+    assert not any("span only" in note for note in replay(BODIES[:3], "--gap", "1800").json["notes"])

@@ -9,6 +9,7 @@ from .log import Entry
 
 _WINDOW_REQUESTS = 10_000
 _WINDOW_BYTES = 32 * 2**20
+_LEARNING_SECONDS = 3600
 
 
 class Timeline:
@@ -17,7 +18,7 @@ class Timeline:
         self.late = 0  # further out of order than the window mends
         self._gap = gap
         self._read = self._done = 0
-        self._now = float("-inf")
+        self._first, self._now = float("inf"), float("-inf")
 
     @property
     def share_done(self) -> float:
@@ -57,6 +58,11 @@ class Timeline:
                 f"{counted(self.late, 'request')} came too far out of order to be put in place, "
                 "which skews the bills. Sort the file by time, oldest first."
             )
+        if (covered := self._now - self._first) < _LEARNING_SECONDS:
+            notes.append(
+                f"The requests span only {covered:,.0f} s. Adaptive placement can take an hour to learn, "
+                "so a longer log may show a lower bill."
+            )
         return notes
 
     def _timed(self, entries: Iterable[Entry]) -> Iterator[tuple[float, Entry]]:
@@ -74,5 +80,6 @@ class Timeline:
     def _earliest(self, window: list[tuple[float, int, Entry]]) -> tuple[float, Entry]:
         moment, _, entry = heapq.heappop(window)
         self.late += moment < self._now
+        self._first = min(self._first, moment)
         self._now, self._done = max(self._now, moment), self._done + 1
         return self._now, entry

@@ -16,7 +16,7 @@ from headroom_middleware._wire.memo import Memo
 from headroom_middleware._wire.reader import PromptReader
 from headroom_middleware._wire.work import HeavyError
 from tests.fuzz.targets import CALLS
-from tests.support.bodies import accept, assistant, compact, request, text, user
+from tests.support.bodies import accept, assistant, compact, dialogue, request, text, tool_use, tools, user
 from tests.support.harness import MESSAGES, RESPONSES, Answer, Gateway
 
 HUGE = 100_000
@@ -161,6 +161,43 @@ def test_the_smallest_parts_of_which_any_number_is_allowed_take_under_eight_time
     assert peak < 8 * len(raw)
 
 
+SMALL_AND_DENSE = {
+    "messages": claude(messages=[user("a"), assistant("a")] * 2500),
+    "blocks": claude(messages=[user([text("a")] * 5000)]),
+    "tools": claude(tools=[{"name": str(number)} for number in range(4000)]),
+    "parts": (GEMINI, {"contents": [{"parts": [{"text": "a"}] * 8000}]}),
+    "items": (RESPONSES, request(RESPONSES, [{"id": "a"}] * 9000)),
+}
+
+
+@pytest.mark.parametrize("shape", SMALL_AND_DENSE)
+def test_a_small_body_of_tiny_parts_is_refused_too(gateway, shape):
+    path, body = SMALL_AND_DENSE[shape]
+    outcome = gateway(accept).post(path, compact(body))
+    assert (outcome.forwarded, outcome.result.skip_reason) == (outcome.sent, "too_many_parts")
+
+
+def test_tiny_parts_are_counted_in_a_later_turn_too():
+    reader, opening = PromptReader(Settings()), [user("a" * 2000), assistant("b")]
+    read(MESSAGES, compact(request(MESSAGES, opening)), reader)
+    with pytest.raises(UnreadableError, match="too_many_parts"):
+        read(MESSAGES, compact(request(MESSAGES, [*opening, user([text("a")] * 5000)])), reader)
+
+
+ROWS = [{"id": number, "ok": True} for number in range(12_000)]
+DENSE_BUT_REAL = {
+    "a long chat": claude(messages=dialogue(3000, "the price of tea")),
+    "rows in a call": claude(messages=[user("Go"), assistant([tool_use("a", input={"rows": ROWS})]), user("On")]),
+    "thousands of tools": claude(tools=tools(MESSAGES, *(f"tool_{number}" for number in range(3000)))),
+}
+
+
+@pytest.mark.parametrize("shape", DENSE_BUT_REAL)
+def test_dense_bodies_that_people_send_are_edited(gateway, shape):
+    path, body = DENSE_BUT_REAL[shape]
+    assert "markers" in gateway(accept, placement="fixed").post(path, compact(body)).result.edits
+
+
 def test_too_many_parts_pass_byte_for_byte(gateway):
     outcome = gateway(accept).post(*TINY["blocks"]())
     assert (outcome.forwarded, outcome.result.skip_reason) == (outcome.sent, "too_many_parts")
@@ -185,8 +222,8 @@ def test_groups_of_tools_get_one_order_at_any_depth(gateway):
     [
         {"system": "[00:12:31] Yes.\n" * 8000},
         {"system": [text("a")] * 2000},
-        {"messages": [user("a"), assistant("a")] * 4000},
-        {"tools": [{"name": str(number)} for number in range(4000)]},
+        {"messages": [user("a"), assistant("a")] * 2000},
+        {"tools": [{"name": str(number)} for number in range(2000)]},
     ],
     ids=["lines", "system blocks", "messages", "tools"],
 )

@@ -1,5 +1,6 @@
 """How many parts a body may have, judged before it is parsed. Memory grows with them, and not only with its bytes."""
 
+from collections.abc import Iterator
 from random import Random
 
 from msgspec import Struct
@@ -21,15 +22,19 @@ class Limit(Struct, frozen=True):
             raise UnreadableError("too_many_parts")
 
 
-# Once read, an object takes some 500 bytes, a tool 1,400 and any other value up to 130.
+# Once read, a message or block takes some 450 bytes, a tool 1,400, another object 250 and a value up to 130.
+PARTS = Limit(4096, 48)  # messages, their blocks, tools and system blocks, all together
 OBJECTS = Limit(16_384, 80)
 SEPARATORS = Limit(131_072, 12)  # commas, colons and opening brackets
-TOOLS = Limit(4096, 256)
+TOOLS = Limit(2048, 140)
 SYSTEM_BLOCKS = Limit(2048)
 FIELDS = Limit(1024)  # of the body, and of a message or block that takes a marker
 
 _STRIDES = (211, 223, 227, 229, 233, 239, 241, 251)  # primes, so that a repeated part is sampled at every offset
-_STEP = 64 * 1024
+_STEP = 8 * 1024  # split at its quotation marks, a piece takes twenty times its size
+_ALL_BUT_BRACKETS = bytes(set(range(256)).difference(b"{}[]"))
+_OPEN_OBJECT, _OPEN_LIST = b"{["
+_PART_DEPTH = 5  # the body, its history, a message, its content, a block
 _chance = Random()
 
 
@@ -47,28 +52,58 @@ def sample(data: bytes, start: int, end: int) -> Sample:
 
 
 def check_parts(data: bytes, start: int, end: int) -> None:
-    """Refuse JSON that would take many times its size once parsed. `start` lies outside any string."""
+    """Refuse JSON that would take many times its size once parsed. It is a body, or what is new of a history."""
     size = end - start
-    if size <= 2 * OBJECTS.count:
+    if size <= 3 * PARTS.count:
         return
     rough = sample(data, start, end)
-    if 2 * rough.objects < OBJECTS.most(size) and 2 * rough.separators < SEPARATORS.most(size):
+    most_objects = min(OBJECTS.most(size), PARTS.most(size))
+    if 2 * rough.objects < most_objects and 2 * rough.separators < SEPARATORS.most(size):
         return
 
-    # It may be only text that looks so, such as a table of numbers. Count what lies outside the strings.
+    # It may be only text that looks so, such as a table of numbers.
     objects = separators = 0
+    brackets = bytearray()
+    for structure in _outside_strings(data, start, end):
+        objects += structure.count(b"{")
+        separators += _separators(structure)
+        OBJECTS.check(objects, size)
+        SEPARATORS.check(separators, size)
+        if most_objects < OBJECTS.most(size):
+            brackets += structure.translate(None, _ALL_BUT_BRACKETS)
+    if objects > PARTS.most(size):
+        PARTS.check(_count_parts(brackets, _enclosing(data, start)), size)
+
+
+def _outside_strings(data: bytes, start: int, end: int) -> Iterator[bytes]:
     in_string, escape = False, b""
     for at in range(start, end, _STEP):
         piece = (escape + data[at : min(at + _STEP, end)]).replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if piece.endswith(b"\\") else b""
         runs = piece.split(b'"')
-        structure = b"".join(runs[1::2] if in_string else runs[::2])
+        yield b"".join(runs[1::2] if in_string else runs[::2])
         if len(runs) % 2 == 0:
             in_string = not in_string
-        objects += structure.count(b"{")
-        separators += _separators(structure)
-        OBJECTS.check(objects, size)
-        SEPARATORS.check(separators, size)
+
+
+def _enclosing(data: bytes, start: int) -> bytes:
+    """The brackets that are open at the start of a body, at that of its history, or after one of its messages."""
+    if start == 0:
+        return b""
+    return b"{" if data.startswith(b"[", start) else b"{["
+
+
+def _count_parts(brackets: bytearray, enclosing: bytes) -> int:
+    """The objects in lists near the top. Deeper ones, such as a schema or a tool's data, are let go once digested."""
+    count, opened = 0, list(enclosing)
+    for bracket in brackets:
+        if bracket == _OPEN_OBJECT and 0 < len(opened) < _PART_DEPTH and opened[-1] == _OPEN_LIST:
+            count += 1
+        if bracket in (_OPEN_OBJECT, _OPEN_LIST):
+            opened.append(bracket)
+        elif opened:
+            opened.pop()
+    return count
 
 
 def _separators(text: bytes) -> int:

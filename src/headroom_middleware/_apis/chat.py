@@ -87,7 +87,6 @@ class ClaudeOnChat(ForClaude, ChatCompletions):
 
     top_level_marker = True
     thinking_fields = ("thinking", "reasoning", "reasoning_effort")
-    warms_up = AnthropicMessages.warms_up
     follow_ups_must_match = AnthropicMessages.follow_ups_must_match
     parameters: ClassVar[Mapping[str, Level]] = {
         "functions": "tools",
@@ -98,6 +97,9 @@ class ClaudeOnChat(ForClaude, ChatCompletions):
         "reasoning_effort": "messages",
         "response_format": "messages",
     }
+
+    def warms_up(self, fields: Json) -> bool:
+        return 0 in (fields.get("max_tokens"), fields.get("max_completion_tokens"))
 
     def can_mark_tool(self, tool: Json) -> bool:
         return "function" in tool

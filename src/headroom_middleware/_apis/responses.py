@@ -107,6 +107,9 @@ class ClaudeOnResponses(ForClaude, Responses):
         "context_management": "messages",
     }
 
+    def warms_up(self, fields: Json) -> bool:
+        return fields.get("max_output_tokens") == 0
+
     def can_mark_tool(self, tool: Json) -> bool:
         return tool.get("type") == "function"
 

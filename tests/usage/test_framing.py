@@ -110,6 +110,15 @@ def test_a_long_compressed_stream(gateway, encoding):
         assert counts(ask(gateway(), CLAUDE, chunks, {**SSE, "content-encoding": encoding})) == EXPECTED
 
 
+@pytest.mark.parametrize("headers", [JSON, {"content-type": "text/html; charset=utf-8"}], ids=["json", "html"])
+def test_a_stream_under_another_content_type(gateway, headers):
+    app = gateway()
+    frames = BEDROCK_STREAM.post(app)
+    assert counts(ask(app, BEDROCK_STREAM, frames.chunks, headers)) == counts(frames)
+    for api, events in STREAMS.items():
+        assert counts(ask(app, api, [b"", b"\n", *pieces(sse(*events), 3)], headers)) == EXPECTED
+
+
 def test_running_totals_on_every_event(gateway):
     totals = [{"choices": [], "usage": chat_usage(1110, 1000, 1)}] * 500
     assert counts(ask(gateway(), GPT4_CHAT, [sse(*totals, CHAT_END, "data: [DONE]")], SSE)) == EXPECTED

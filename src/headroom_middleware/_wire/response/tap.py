@@ -6,9 +6,36 @@ from typing import Any
 from ..._model.api import Api
 from ..._model.usage import Usage
 from .aws import AwsEventStream
-from .document import JsonBody
+from .document import JsonBody, Sink
 from .encodings import DECODERS, PLAIN, Inflater
 from .sse import EventStream
+
+# The start of `data:`, `event:` or a comment, or of a frame's length. No JSON starts so.
+_BY_FIRST_BYTE: dict[int, type[AwsEventStream | EventStream]] = {
+    **dict.fromkeys(b"de:", EventStream),
+    0: AwsEventStream,
+}
+
+
+class _Undeclared:
+    """A body that is not said to be a stream. A gateway may still stream it, under its framework's default type."""
+
+    def __init__(self, sink: Sink, api: Api) -> None:
+        self._sink, self._api = sink, api
+        self._framing: AwsEventStream | EventStream | JsonBody | None = None
+        self.trouble: str | None = None
+
+    def feed(self, chunk: bytes) -> None:
+        if self._framing is None:
+            if not (chunk := chunk.lstrip()):
+                return
+            self._framing = _BY_FIRST_BYTE.get(chunk[0], JsonBody)(self._sink, self._api)
+        self._framing.feed(chunk)
+
+    def close(self) -> None:
+        framing = self._framing or JsonBody(self._sink, self._api)
+        framing.close()
+        self.trouble = framing.trouble
 
 
 class Tap:
@@ -19,13 +46,13 @@ class Tap:
             if type(document) is dict:
                 api.read_usage(document, usage)
 
-        self._framing: AwsEventStream | EventStream | JsonBody
+        self._framing: AwsEventStream | EventStream | _Undeclared
         if "event-stream" in content_type:
             self._framing = EventStream(take, api)
         elif "amazon.eventstream" in content_type:
             self._framing = AwsEventStream(take, api)
         else:
-            self._framing = JsonBody(take, api)
+            self._framing = _Undeclared(take, api)
 
         self.feed: Callable[[bytes], None] = self._framing.feed
         self._inflater: Inflater | None = None

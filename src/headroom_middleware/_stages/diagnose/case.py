@@ -13,6 +13,7 @@ from ..._model.repeats import Repeats
 from ..._model.usage import Usage
 
 DOCUMENTED = ("anthropic", "openai")  # there is nothing to learn of their minimums and blocks
+ROUGH = 0.85  # of a count that is shared out by size, this much passes for all
 _USUAL_MINIMUM = 1024  # taken for a host that we know nothing of, until it reads less
 _CACHE_SHORT_PROMPTS = frozenset({"deepseek", "mistral_ai", "x_ai"})
 

@@ -13,11 +13,11 @@ from ..._model.usage import Usage
 from ..drift import IMAGES
 from ..repeats import lifetime_that_pays
 from . import advice, remedies
-from .case import DOCUMENTED, Case
+from .case import DOCUMENTED, ROUGH, Case
 from .suspects import by_suspects, is_harmless
 
 _TRAILING_TOKENS = 32  # providers add a few after the last block, and never cache them
-_EXACT, _ROUGH = 0.998, 0.85  # how much of a counted prefix, and of an estimated one, a hit has to cover
+_EXACT = 0.998  # how much of a counted prefix a hit has to cover
 _MOST = 0.7  # of the last request; if less has come back, the gap is more than an error of our estimate
 
 HIT = Diagnosis("hit", tokens_lost=0)
@@ -91,7 +91,7 @@ def _reusable(decision: Decision, drift: Drift | None, usage: Usage, total: int)
     tokens = recall.tokens_before(blocks, usage)
     if drift and (previous := recall.continuity.previous):
         tokens = max(tokens, previous.tokens or recall.tokens_before(len(recall.chain.blocks), usage))
-        enough = tokens * (_EXACT if previous.tokens else _ROUGH)
+        enough = tokens * (_EXACT if previous.tokens else ROUGH)
     elif recall.counted_before(blocks):
         enough = tokens * _EXACT
     else:
@@ -104,9 +104,9 @@ def _reusable(decision: Decision, drift: Drift | None, usage: Usage, total: int)
 def _enough_by_estimate(recall: Recall, blocks: int, tokens: int, usage: Usage) -> float:
     """A share worked out from sizes is rough. If an entry should be there, a read is of the entry nearest to it."""
     if blocks != recall.live_blocks:
-        return tokens * _ROUGH
+        return tokens * ROUGH
     shorter = max((at + 1 for at, link in recall.links.items() if at + 1 < blocks and link.lifetime), default=0)
-    return min(tokens * _ROUGH, (recall.tokens_before(shorter, usage) + tokens) / 2)
+    return min(tokens * ROUGH, (recall.tokens_before(shorter, usage) + tokens) / 2)
 
 
 def _only_failed_before(case: Case) -> bool:

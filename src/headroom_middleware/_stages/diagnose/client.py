@@ -5,9 +5,7 @@ from ..._model.diagnosis import Diagnosis
 from ..._wire import volatile
 from ..caller import NO_CREDENTIAL
 from . import advice
-from .case import Case
-
-_ROUGH = 0.85
+from .case import ROUGH, Case
 
 
 def client_advice(case: Case, diagnosis: Diagnosis, tables: Tables) -> str | None:
@@ -23,7 +21,7 @@ def client_advice(case: Case, diagnosis: Diagnosis, tables: Tables) -> str | Non
 
     # From here on it depends on nothing but the request, its usage and the caller's own conversation.
     previous, rules = recall.continuity.previous, recall.chain.rules
-    if previous and max(case.read, rules.minimum - 1) < _ROUGH * previous.tokens:
+    if previous and max(case.read, rules.minimum - 1) < ROUGH * previous.tokens:
         if drift and not drift.absorbed:
             return advice.drift_advice(drift)
         return advice.own_turn_unread(recall.now - previous.sent_at)

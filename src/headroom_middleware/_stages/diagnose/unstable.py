@@ -5,12 +5,11 @@ from msgspec.structs import replace
 from ..._model.diagnosis import Diagnosis
 from ..._model.repeats import Variation
 from . import advice, remedies
-from .case import Case
+from .case import ROUGH, Case
 from .causes import not_marked
 
 _LEAST_LOSS = 512  # tokens, where the host has no minimum
 _LEAST_LOST_HISTORY = 128
-_ROUGH = 0.15  # how far a count that is shared out by size may be off
 
 
 def with_repeats(case: Case, diagnosis: Diagnosis) -> Diagnosis:
@@ -66,7 +65,7 @@ def _uncovered(case: Case, common: int) -> int:
     if recall.chain.rules.style == "automatic" or common <= recall.chain.size_before(recall.sent_blocks):
         return 0
     tokens = case.tokens(common)
-    return tokens - case.read if case.read < (1 - _ROUGH) * tokens else 0
+    return tokens - case.read if case.read < ROUGH * tokens else 0
 
 
 def _placed(case: Case, variation: Variation, diagnosis: Diagnosis, lost: int) -> Diagnosis:

@@ -75,6 +75,52 @@ def test_text_that_returns_after_any_lifetime_is_no_loss(gateway, api, gap, caus
     assert verdict(third(gateway(), lambda number: f"Run {number}\n{RULES}", api=api, after=gap)) == cause
 
 
+@pytest.mark.parametrize("placement", ["adaptive", "fixed"])
+def test_an_entry_that_no_lifetime_would_have_kept_costs_no_dollars(gateway, placement):
+    app = gateway(placement=placement)
+    _, outcome = (ask(app, RULES, after=3700) for _ in range(2))
+    assert (verdict(outcome), said(outcome)[3], outcome.result.cost_lost) == ("expired", "none", 0)
+
+
+def test_a_lapse_loses_what_the_hour_would_have_saved_net_of_its_premium(gateway):
+    app = gateway()
+    for number in range(20):
+        ask(app, RULES, question=f"Question {number}?", after=10)
+    outcome = ask(app, RULES, after=600)
+    paid = 2 if b'"ttl":"1h"' in outcome.forwarded else 1.25
+    assert verdict(outcome) == "expired"
+    assert outcome.result.cost_lost == pytest.approx(outcome.result.tokens_lost * (paid - 0.1 - 0.75) * 3e-6, rel=0.02)
+
+
+def test_slow_traffic_is_quiet_once_it_is_mended(gateway):
+    pattern = next(each for each in PATTERNS if "ten_minutes_apart" in str(each))
+    (faulty, _), (mended, losses) = (pattern.run(gateway, 1, fault, 30) for fault in (True, False))
+    assert losses.total() < 0.05 * (faulty - mended)
+
+
+@pytest.mark.parametrize(("gap", "remedy"), [(60, "client_markers"), (600, "change_prompt")])
+def test_completing_markers_is_no_remedy_for_a_pause_behind_the_clients_five_minutes(gateway, gap, remedy):
+    system = [CLAUDE.text(RULES, cache_control=MARKER), CLAUDE.text(page(random.Random(1), 3000))]
+    outcome = third(gateway(), lambda _: system, after=gap)
+    assert (verdict(outcome), said(outcome)[3]) == ("not_marked", remedy)
+    assert ('"1h"' in outcome.attributes["headroom.cache.advice"]) == (gap == 600)
+
+
+def test_completing_markers_is_the_remedy_for_a_head_that_lapses_under_a_top_level_marker(gateway):
+    def last_turn(app):
+        return [CLAUDE.post(app, turns, system=RULES, cache_control=MARKER, after=600) for turns in (1, 2, 3)][-1]
+
+    left_alone, completed = last_turn(gateway()), last_turn(gateway(client_markers="complete"))
+    assert (verdict(left_alone), said(left_alone)[3]) == ("expired", "client_markers")
+    assert completed.result.tokens_lost < left_alone.result.tokens_lost / 2
+
+
+def test_text_in_which_every_line_differs_is_no_loss(gateway):
+    """By digests it is like new rows of a table, which no change to the prompt would let anyone read."""
+    outcome = third(gateway(), lambda number: "".join(f"[{number}] {line}\n" for line in RULES.splitlines()))
+    assert (verdict(outcome), outcome.result.tokens_lost) == ("first_seen", 0)
+
+
 def test_another_model_has_nothing_to_lose_by_it(gateway):
     app = gateway()
     ask(app, f"Run 1\n{RULES}")

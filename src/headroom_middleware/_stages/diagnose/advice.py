@@ -57,6 +57,10 @@ CONCURRENT = {
     "hold_cold": "Another request was still writing this prefix: set hold_cold, or wait for its response to begin.",
     "none": "Another request was still writing this prefix, and hold_cold waits only so long, behind one caller.",
 }
+CLIENTS_LIFETIME = (
+    "This came back after more than five minutes, and no longer marker may follow the client's: "
+    'have the client send none, or give its own "ttl": "1h" and set client_markers="complete".'
+)
 QWEN = "On OpenRouter, Alibaba's Qwen models cache only up to a cache_control marker: have the client set one."
 BILLING_BLOCK = (
     "Claude Code's billing block opens the prompt and varies, and only Anthropic leaves it out: "
@@ -149,8 +153,10 @@ def unmarked(recall: Recall, whose: str, remedy: Remedy) -> str:
     return _UNMARKED_ADVICE.get(whose, _UNMARKED_ADVICE["middleware"])
 
 
-def expired(recall: Recall, idle: float, lifetime: int) -> str:
+def expired(recall: Recall, idle: float, lifetime: int, remedy: Remedy) -> str:
     call = recall.chain.prompt.call
+    if remedy == "client_markers":
+        return f'The prefix was idle for {idle:.0f} s: set client_markers="complete", which can keep it for an hour.'
     if call.rules.style == "automatic" and call.model.vendor != "openai":
         return f"The prefix was idle for {idle:.0f} s, and this host promises no lifetime: send it again sooner."
     return f"The prefix was idle for {idle:.0f} s and is kept for {lifetime} s: use a longer lifetime if it pays."

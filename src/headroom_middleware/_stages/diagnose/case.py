@@ -95,6 +95,8 @@ class Case(Struct, gc=False):
         rules, marked = self.decision.recall.chain.rules, self.decision.plan.lifetimes
         if rules.style == "automatic" or not lost:
             return 1.0
+        if rules.style == "markers" and age > LONG_TTL:  # no lifetime would have kept it
+            return 0.0
         lifetime = max([each for at, each in marked.items() if at >= position], default=0)
         is_written = lifetime or 2 * (self.usage.write or 0) > lost
         usual = WRITE_PRICES[SHORT_TTL] if is_written else 1.0

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from ..._model.chain import Chain
 from ..._model.decision import Decision
 from ..._model.diagnosis import Diagnosis, Remedy
+from ..._model.prompt import LONG_TTL
 from ..._model.recall import Recall
 from ..._model.repeats import Variation
 from ..._model.result import Drift
@@ -78,7 +79,11 @@ def by_prefix(case: Case) -> Diagnosis:
     entries = [at for at, link in recall.links.items() if link.lifetime and recall.tokens_through(at, usage) >= most]
     entry = max(entries, default=None)
     marked_after_us = not decision.plan.lifetimes and usage.write
-    if entry is None or not (marked_after_us or recall.reaches(entry, decision.plan.lifetimes)):
+    if entry is None:
+        return _not_marked(case, entry, lost)
+    # Adaptive placement would have reached for the entry, had it not lapsed.
+    given_up = decision.plan.alternatives is not None and entry >= recall.live_blocks
+    if not (given_up or marked_after_us or recall.reaches(entry, decision.plan.lifetimes)):
         return _not_marked(case, entry, lost)
     if entry >= recall.live_blocks:
         return _expired(case, entry, lost)
@@ -203,11 +208,12 @@ def _first_returns(case: Case) -> int:
 def not_marked(case: Case, whose: str, lost: int, first_returns: int, age: float) -> Diagnosis:
     recall = case.decision.recall
     remedy = remedies.for_unmarked(case.decision, whose, age)
+    too_short = remedy == "change_prompt" and remedies.outlasts_client(recall, age)
     return Diagnosis(
         case.outcome,
         "not_marked",
         lost,
-        advice.unmarked(recall, whose, remedy),
+        advice.CLIENTS_LIFETIME if too_short else advice.unmarked(recall, whose, remedy),
         unmarked_by=whose,
         path=case.first_unread(),
         remedy=remedy,
@@ -221,8 +227,21 @@ def _expired(case: Case, entry: int, lost: int) -> Diagnosis:
     lapsed = [link for at, link in recall.links.items() if at <= entry and link.lifetime and not link.is_live(now)]
     latest = min(lapsed, key=lambda link: (now - link.cached_at, link.lifetime))
     idle = now - latest.cached_at
-    words = advice.expired(recall, idle, latest.lifetime)
-    share = case.recoverable(lost, _first_returns(case), idle, entry)
+    remedy = remedies.for_lapse(case, idle, lost)
+    # Where each write chooses its lifetime anew, a read now would have taken the hour's premium on all of it.
+    unpaid = lost if _chooses_lifetimes(case.decision) else _first_returns(case)
     return Diagnosis(
-        case.outcome, "expired", lost, words, idle=idle, path=case.first_unread(), remedy="none", recoverable=share
+        case.outcome,
+        "expired",
+        lost,
+        advice.expired(recall, idle, latest.lifetime, remedy),
+        idle=idle,
+        path=case.first_unread(),
+        remedy=remedy,
+        recoverable=case.recoverable(lost, unpaid, idle, entry),
     )
+
+
+def _chooses_lifetimes(decision: Decision) -> bool:
+    alternatives = decision.plan.alternatives
+    return alternatives is not None and alternatives.longest_lifetime == LONG_TTL

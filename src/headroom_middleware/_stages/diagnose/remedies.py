@@ -2,9 +2,10 @@
 
 from ..._model.decision import Decision
 from ..._model.diagnosis import Remedy
-from ..._model.prompt import LONG_TTL
+from ..._model.prompt import LONG_TTL, SHORT_TTL
 from ..._model.recall import Recall
 from ..._model.repeats import Variation
+from ..placement.completion import forbids_the_hour
 from ..placement.sites import MAX_MARKERS
 from ..split.rules import may_split
 from .case import Case
@@ -35,7 +36,7 @@ def for_unmarked(decision: Decision, whose: str, age: float) -> Remedy:
     longest = LONG_TTL if decision.policy.settings.max_ttl == "1h" and chain.rules.long_lifetime else 0
     if whose == "gateway" or age > max(longest, chain.rules.lifetime):
         return "none"
-    if _only_the_client_can_mark(decision.recall):
+    if _only_the_client_can_mark(decision.recall) or outlasts_client(decision.recall, age):
         return "change_prompt"
     if decision.plan.chooser == "client":
         may_add = len(chain.client_markers()) < MAX_MARKERS and (not request.hands_off or may_activate(decision))
@@ -45,6 +46,23 @@ def for_unmarked(decision: Decision, whose: str, age: float) -> Remedy:
     if may_activate(decision) and request.api.may_mark(request.prompt.call.model):
         return "activate"
     return "none"
+
+
+def for_lapse(case: Case, idle: float, lost: int) -> Remedy:
+    """A head can be given the hour ahead of a client's five minutes, if those are marked only at the end."""
+    decision, chain = case.decision, case.decision.recall.chain
+    if decision.plan.chooser != "client" or chain.rules.style != "markers" or forbids_the_hour(chain):
+        return "none"
+    if 2 * (case.tokens(chain.size_before(chain.head)) - case.read) < lost:
+        return "none"
+    return "client_markers" if for_unmarked(decision, "client", idle) == "client_markers" else "none"
+
+
+def outlasts_client(recall: Recall, age: float) -> bool:
+    """Whether it would take the hour, which no marker may have after the client's five minutes."""
+    rules = recall.chain.rules
+    hour_would_do = rules.style == "markers" and rules.long_lifetime and SHORT_TTL < age <= LONG_TTL
+    return hour_would_do and forbids_the_hour(recall.chain)
 
 
 def _only_the_client_can_mark(recall: Recall) -> bool:

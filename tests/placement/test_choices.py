@@ -57,6 +57,23 @@ def test_slow_chats_get_the_hour_unless_it_is_forbidden(gateway, max_ttl, buys_a
     assert any(b'"ttl":"1h"' in outcome.forwarded for outcome in outcomes) == buys_an_hour
 
 
+@pytest.mark.parametrize(("gap", "buys_an_hour"), [(200, False), (900, True), (5000, False)])
+def test_a_head_gets_the_hour_after_one_pause_that_the_hour_would_have_bridged(gateway, gap, buys_an_hour):
+    front = gateway()
+    _, second = (front.post(MESSAGES, request(SYSTEM, [user(each)]), after=gap) for each in ("Who?", "When?"))
+    assert (second.json["system"][0]["cache_control"].get("ttl") == "1h") == buys_an_hour
+
+
+@pytest.mark.parametrize("gaps", [[1500] * 6, [30, 500, 60, 20, 700, 100]], ids=["slow", "uneven"])
+def test_a_new_document_gets_the_hour_where_questions_on_the_earlier_ones_paused(gateway, gaps):
+    front, rng = gateway(), random.Random(0)
+    for _ in range(4):
+        document = text(prose(rng, 3000))
+        bodies = [request("Answer.", [user([document, text(prose(rng, 30))])]) for _ in gaps]
+        outcomes = [front.post(MESSAGES, body, after=gap) for body, gap in zip(bodies, gaps, strict=True)]
+    assert [outcome.result.outcome for outcome in outcomes] == ["miss"] + ["hit"] * 5
+
+
 def test_a_turn_longer_than_the_lookback_still_reads_the_entry_before_it(gateway):
     rng = random.Random(0)
     earlier = [user("Begin"), *tool_turn(rng, 500)]

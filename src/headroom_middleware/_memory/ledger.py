@@ -1,13 +1,12 @@
 """Keep the habits up to date. Evidence takes minutes to form, so a busy kind is added up only now and then."""
 
-from .._model.habits import SHORTEST_INTERVAL, Counts, Evidence, Habit, estimate
+from .._model.habits import SHORTEST_INTERVAL, Counts, Evidence, Habit, Prior, estimate
 from .._model.records import HABITS, Habits, Tally, Visit, Writes
 from .accounts import Accounts
 from .table import Table
 
-_LONGEST_INTERVAL = (
-    30.0  # seconds; it grows to this while a habit is steady, since one more request then changes little
-)
+# Seconds. The interval grows to this while a habit is steady, since one more request then changes little.
+_LONGEST_INTERVAL = 30.0
 _ON_THE_MOVE = 0.05
 _NOTHING = Counts()
 
@@ -28,20 +27,20 @@ class Ledger:
             self._evidence.put(key, evidence, busy=False)
         return evidence
 
-    def habit(self, visit: Visit, evidence: Evidence, now: float) -> Habit:
+    def habit(self, visit: Visit, evidence: Evidence, now: float, prior: Prior) -> Habit:
         if evidence.habit is None or abs(now - evidence.estimated_at) >= evidence.interval:
-            habit = self.estimate(visit, evidence, now)
+            habit = self.estimate(visit, evidence, now, prior)
             if evidence.habit and abs(habit.short - evidence.habit.short) > _ON_THE_MOVE:
                 evidence.interval = SHORTEST_INTERVAL
             evidence.habit, evidence.estimated_at = habit, now
         return evidence.habit
 
-    def estimate(self, visit: Visit, evidence: Evidence, now: float) -> Habit:
+    def estimate(self, visit: Visit, evidence: Evidence, now: float, prior: Prior) -> Habit:
         records = filter(None, map(self._table.get, visit.families))
         tallies = [record.tallies[visit.kind] for record in records if visit.kind in record.tallies]
         if tallies and evidence.counts != _NOTHING:
             tallies[-1] = tallies[-1].plus(evidence.unsettled())
-        return estimate(tallies, now, visit)
+        return estimate(tallies, now, visit, prior)
 
     def open(self, visit: Visit, evidence: Evidence, now: float, writes: Writes | None) -> bool:
         """Before counting: add up what the last interval left. Return whether to settle again straight after.

@@ -24,8 +24,17 @@ _SHORT_PAUSES = 1 / 3
 SHORTEST_INTERVAL = 2.0  # seconds
 SLOW_TURN = ("slow turn 0", "slow turn 1")  # the kinds of the last blocks of a turn that follows such a pause
 _PRIOR_USES = 3.0  # how many uses a prior is worth
-_PRIOR = 0.9, 0.25  # the chance of a return within five minutes and, failing that, within the hour
-_PRIOR_AFTER_A_PAUSE = 0.5, 0.5  # who has paused once may well pause again
+
+
+class Prior(Struct, frozen=True, gc=False):
+    """What is expected before there is evidence: a return within five minutes and, failing that, within the hour."""
+
+    soon: float
+    late: float
+
+
+USUAL = Prior(0.9, 0.25)
+AFTER_A_PAUSE = Prior(0.5, 0.5)  # who has paused once may well pause again
 
 
 class Habit(Struct, gc=False):
@@ -77,9 +86,9 @@ class Evidence(Struct, gc=False):
         return self.counts.as_tally((self.settled_at + self.counted_at) / 2)
 
 
-def estimate(tallies: list[Tally], now: float, visit: Visit) -> Habit:
+def estimate(tallies: list[Tally], now: float, visit: Visit, prior: Prior) -> Habit:
     """Each tally starts from the answer of the one before. The weight of the prefix at hand scales the prior."""
-    soon, late = _PRIOR_AFTER_A_PAUSE if visit.kind in SLOW_TURN else _PRIOR
+    soon, late = prior.soon, prior.late
     kept = 1.0
     strength = _PRIOR_USES * max(visit.weight, 1)
     for tally in tallies:

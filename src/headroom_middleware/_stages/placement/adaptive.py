@@ -9,6 +9,7 @@ from ..._model.models import WRITE_PRICES
 from ..._model.plan import Cut, Outlook, Placement, Wish
 from ..._model.prompt import LONG_TTL, SHORT_TTL
 from ..._model.recall import Recall
+from .cuts import SHARED_OPENING
 from .sites import Sites
 
 _WORTH_A_SLOT = 0.1  # how much likelier a prefix must be to come back than the longer one after it
@@ -84,7 +85,7 @@ def _cheapest_writes(recall: Recall, outlook: Outlook, live: int, long_allowed: 
             soon, pause = habit.short, habit.long - habit.short
             if cut.position < outlook.being_written:  # it will be there in any case
                 soon = pause = 0.0
-            elif cut.position >= chain.head:
+            elif cut.position >= chain.head and cut.visit.kind != SHARED_OPENING:
                 pause += soon * outlook.later_pause
             else:
                 pause += soon * max(outlook.later_pause, habit.late)

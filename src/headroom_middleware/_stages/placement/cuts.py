@@ -15,6 +15,8 @@ QUICK_TURN = ("quick turn 0", "quick turn 1")
 _OPENING = ("opening 0", "opening 1", "opening 2")
 _UNSEEN_HISTORY = ("unseen history 0", "unseen history 1", "unseen history 2")
 
+SHARED_OPENING = "shared opening"  # a document, say, that an earlier request opened with too
+
 
 def divide(recall: Recall, sites: Sites) -> tuple[tuple[bytes, ...], dict[int, Visit]]:
     """The request's families, and a visit for each cut, in order."""
@@ -60,7 +62,7 @@ def _kinds(recall: Recall, known_head: int | None) -> list[tuple[int, str]]:
     else:
         last = _UNSEEN_HISTORY if recall.turns_since else _OPENING
         if sent > chain.head:
-            kinds.append((sent - 1, "shared opening"))
+            kinds.append((sent - 1, SHARED_OPENING))
     first = max(sent, chain.head)
     kinds += zip(range(tail, first - 1, -1), last, strict=False)
     if last is _OPENING and (earlier := range(first, tail - len(last) + 1)[:_BULK_BLOCKS]):

@@ -4,17 +4,19 @@ from ..._memory.in_flight import InFlight
 from ..._memory.ledger import Ledger
 from ..._model.account import AccountNames
 from ..._model.chain import Chain
-from ..._model.habits import Habit
+from ..._model.habits import USUAL, Habit
 from ..._model.plan import Cut, Outlook
 from ..._model.prompt import LONG_TTL, SHORT_TTL
 from ..._model.recall import Recall
 from ..._model.records import HABITS, Link, Visit
 from ..._model.request import Policy, Request
-from .cuts import QUICK_TURN, divide
+from .cuts import QUICK_TURN, SHARED_OPENING, divide
+from .priors import prior_for
 from .sites import Sites
 
 _UNREADABLE_SECONDS = 0.5  # an entry can be read once its answer has begun, and none begins sooner
 _LONG_CONVERSATION = 16  # turns, at which its own pause makes another as likely as not
+_SELDOM = 0.25
 _RELIABLE = 0.9  # the share of a caller's entries that must be kept, for its bills to speak for other callers
 
 
@@ -42,7 +44,7 @@ def foresee(request: Request, recall: Recall, policy: Policy, ledger: Ledger, in
     for position, visit in visits.items():
         evidence, habit = ledger.evidence(visit), None
         if position >= cached_blocks:
-            habit = ledger.habit(visit, evidence, now)
+            habit = ledger.habit(visit, evidence, now, prior_for(recall, position, visits, ledger))
             kept = head_kept if position < chain.head else history_kept
             if kept < 1:
                 habit = Habit(kept * habit.short, kept * habit.long)
@@ -92,9 +94,11 @@ def _later_pause(recall: Recall, cuts: list[Cut], ledger: Ledger) -> float:
         return 0.0
     chain, chance = recall.chain, last.habit.late
     if last.visit.kind != QUICK_TURN[0]:
+        # Where openings get no next turn, what comes back is the part that they share.
+        kind = SHARED_OPENING if not recall.turns_since and last.habit.long < _SELDOM else QUICK_TURN[0]
         # All that is to be written is at stake, so it takes as much evidence to move the prior.
-        turn = Visit(last.visit.families, QUICK_TURN[0], max(last.size - chain.size_before(recall.live_blocks), 0))
-        chance = ledger.estimate(turn, ledger.evidence(turn), recall.now).late
+        turn = Visit(last.visit.families, kind, max(last.size - chain.size_before(recall.live_blocks), 0))
+        chance = ledger.estimate(turn, ledger.evidence(turn), recall.now, USUAL).late
     if recall.continues and _hour_would_have_paid(recall.links[recall.sent_blocks - 1], recall.now):
         # The more often such a turn is followed by a pause or by nothing, the more its own habit says.
         chance += (1 - last.habit.short) * max(last.habit.late - chance, 0)

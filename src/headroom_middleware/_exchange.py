@@ -127,7 +127,7 @@ class Exchange:
             content_type = headers.get("content-type", "").lower()
             report.compressed = encoding not in ("", "identity")
             self._tap = self._attempt("response", Tap, self._route.api, content_type, encoding)
-            if INCLUDE_USAGE in self.result.edits and "event-stream" in content_type and not report.compressed:
+            if INCLUDE_USAGE in self.result.edits and not report.compressed:  # a stream, whatever type it declares
                 self._filter = UsageFilter()
         elif report.refused:
             self._second_answer = ErrorAnswer(status, encoding)

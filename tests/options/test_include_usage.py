@@ -57,6 +57,15 @@ def test_a_finished_event_is_never_kept_waiting(gateway):
     assert stream(gateway, [first + second[:9], second[9:]]).chunks == [first, second]
 
 
+def test_a_stream_under_another_content_type_loses_that_event_too(gateway):
+    assert stream(gateway, [sse(TEXT), sse(USAGE)], {"content-type": "text/html"}).chunks == [sse(TEXT)]
+
+
+def test_a_whole_answer_to_a_request_for_a_stream_passes(gateway):
+    answer = document(USAGE)
+    assert b"".join(stream(gateway, answer.chunks, answer.headers).chunks) == b"".join(answer.chunks)
+
+
 def test_a_client_that_asked_gets_it(gateway):
     outcome = stream(gateway, [sse(TEXT, USAGE)], stream_options={"include_usage": True})
     assert (outcome.chunks, outcome.calls[0].headers["accept-encoding"]) == ([sse(TEXT, USAGE)], "gzip, br")

@@ -18,6 +18,7 @@ from ._model.usage import Usage
 from ._path import Path, follow
 from ._stages.caller import caller_name, with_query_key
 from ._stages.labels import read_labels
+from ._stages.refusal import learn_from_late_error
 from ._stages.requests_to_host import INCLUDE_USAGE
 from ._stages.result import show_ending, show_unanswered
 from ._telemetry.spans import RequestSpan
@@ -50,6 +51,7 @@ class Exchange:
         self._path: Path | None = None  # None if the body was not read, and once the path has ended
         self._answer: ErrorAnswer | None = None  # to an edited request, held from the client
         self._second_answer: ErrorAnswer | None = None  # to the original, copied as it passes
+        self._server_error: ErrorAnswer | None = None  # to an edited request, likewise
         self._tap: Tap | None = None
         self._filter: UsageFilter | None = None
         self._share = Share()
@@ -131,6 +133,8 @@ class Exchange:
                 self._filter = UsageFilter()
         elif report.refused:
             self._second_answer = ErrorAnswer(status, encoding)
+        elif status >= 500 and self.result.edits:
+            self._server_error = ErrorAnswer(status, encoding)
         self._advance(None)
         self._give_back()
         return Verdict.PASS
@@ -170,6 +174,8 @@ class Exchange:
                 self._tap = None
         elif self._second_answer:
             self._second_answer.add(chunk)
+        elif self._server_error:
+            self._server_error.add(chunk)
         if self._filter:
             return self._filter.feed(chunk) + self._filter.close() if last else self._filter.feed(chunk)
         return chunk
@@ -188,6 +194,8 @@ class Exchange:
             if self._second_answer:
                 self._advance(self._second_answer)
             self._attempt("diagnose", show_unanswered, report)
+        if error or self._server_error or (self._tap and self._tap.errors):
+            self._attempt("refusal", self._learn_from_late_errors, error)
         self._end_path()
         self._give_back()
         if span := self.span or (report.status is None and self.open_span()):
@@ -197,6 +205,15 @@ class Exchange:
             self._attempt("telemetry", engine.instruments.record, report)
             for fault in report.faults:
                 engine.count_error(fault.stage, report)
+
+    def _learn_from_late_errors(self, raised: BaseException | None) -> None:
+        """A gateway may raise its provider's refusal, answer it with a 5xx, or put it in a stream."""
+        answers = [self._server_error, *(self._tap.errors if self._tap else ())]
+        if isinstance(raised, Exception):
+            answers.append(ErrorAnswer.saying(str(raised).encode(errors="replace")))
+        for answer in answers:
+            if answer and self._report.decision:
+                learn_from_late_error(self._report.decision, answer, self._engine.memory)
 
     def _show_ending(self, usage: Usage) -> None:
         decision = self._report.decision

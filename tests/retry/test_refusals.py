@@ -153,7 +153,8 @@ def test_a_lifetime_clash_with_the_gateways_own_marker(gateway):
         ),
         document({"error": {"message": "No JSON."}, "usage": claude_usage(2900)}, 400),
         document({"error": {"code": "tool_use_failed", "failed_generation": "<fun"}}, 400),
-        *(error(NO_MARKERS, status) for status in (200, 401, 404, 413, 429, 500)),
+        *(error(NO_MARKERS, status) for status in (401, 404, 413, 429)),
+        *(error("Overloaded", status) for status in (200, 500)),
     ],
     ids=range(18),
 )

@@ -13,6 +13,13 @@ class ErrorAnswer:
         self.status, self.encoding = status, encoding
         self.body = bytearray()
 
+    @classmethod
+    def saying(cls, text: bytes) -> "ErrorAnswer":
+        """An error that came with no status of its own."""
+        answer = cls(0, "")
+        answer.add(text)
+        return answer
+
     def add(self, chunk: bytes) -> bool:
         """Return whether this is all that we may keep."""
         self.body += chunk[: MAX_HELD_BYTES - len(self.body)]

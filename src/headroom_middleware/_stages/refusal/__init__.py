@@ -4,7 +4,7 @@ from ..._memory.memory import Memory
 from ..._model.decision import Decision
 from ..._model.errors import ErrorAnswer, Suspicion
 from ..._model.request import Request
-from .blame import suspect
+from .blame import named_edits, suspect
 from .reading import read_error
 
 
@@ -23,3 +23,11 @@ def learn_from_failed_retry(request: Request, suspicion: Suspicion, second: Erro
             memory.futile.failed_alike(request, suspicion.kind)
         elif memory.futile.failed_otherwise(request):  # so the edit keeps drawing an error of its own
             memory.pauses.pause_for_caller(request, suspicion.edits)
+
+
+def learn_from_late_error(decision: Decision, answer: ErrorAnswer, memory: Memory) -> None:
+    """It cannot be retried. If it names an edit, the client's own next try should go without that."""
+    edits = decision.plan.edits
+    if edits and (named := named_edits(read_error(answer).text, edits)):
+        with memory.lock:
+            memory.pauses.pause_for_caller(decision.request, named)

@@ -22,13 +22,13 @@ _BEYOND_MARKING = ("long_ttl", "include_usage")  # a host that takes our other e
 
 def suspect(error: ErrorText, edits: tuple[str, ...], prompt: Prompt) -> Suspicion | None:
     """None if a second try could get around a guardrail, or be billed again."""
-    named = _named(error.text, edits)
+    named = named_edits(error.text, edits)
     if model_ran(error) or filter_spoke(error, prompt.body, prompt.call.requested_model, names_an_edit=bool(named)):
         return None
     return Suspicion(error.kind, named or _likeliest(edits))
 
 
-def _named(text: str, edits: tuple[str, ...]) -> tuple[str, ...]:
+def named_edits(text: str, edits: tuple[str, ...]) -> tuple[str, ...]:
     lists = tuple(edit for edit in edits if edit in _MAKE_LISTS)
     if lists and _WANTED_A_STRING.search(text):
         return lists

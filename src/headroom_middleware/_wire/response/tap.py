@@ -1,9 +1,12 @@
 """Read usage from a copy of the response's chunks. The chunks themselves are never held or changed."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 from ..._model.api import Api
+from ..._model.errors import ErrorAnswer
+from ..._model.json import Json, child
 from ..._model.usage import Usage
 from .aws import AwsEventStream
 from .document import JsonBody, Sink
@@ -41,10 +44,14 @@ class _Undeclared:
 class Tap:
     def __init__(self, api: Api, content_type: str, encoding: str) -> None:
         usage = self.usage = Usage()
+        self.errors: list[ErrorAnswer] = []  # the first error event, if there is one
+        errors = self.errors  # `take` must not refer to us, or the two would wait for the collector
 
         def take(document: Any) -> None:
             if type(document) is dict:
                 api.read_usage(document, usage)
+                if usage.error and not errors:
+                    errors.append(_error_in(document))
 
         self._framing: AwsEventStream | EventStream | _Undeclared
         if "event-stream" in content_type:
@@ -70,6 +77,12 @@ class Tap:
         self._framing.close()
         usage.unreadable = usage.unreadable or self._framing.trouble
         return usage
+
+
+def _error_in(document: Json) -> ErrorAnswer:
+    """A failed response repeats the request's fields beside its error, ours among them."""
+    error = child(document, "response").get("error") or document.get("error") or document.get("message")
+    return ErrorAnswer.saying(json.dumps(error).encode())
 
 
 def ignore(chunk: bytes) -> None:

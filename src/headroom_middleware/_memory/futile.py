@@ -31,18 +31,17 @@ class FutileRetries:
         """The original got the same error, so that is not ours."""
         known = self._current(request)
         varies = any(each.kind != kind and each.kind.is_like(kind) for each in known)
-        self._alike[_key(request)] = [_Futile(kind, request.now + _REMEMBERED_FOR, varies), *known[: _KINDS - 1]]
+        self._alike[request.caller_on_route] = [
+            _Futile(kind, request.now + _REMEMBERED_FOR, varies),
+            *known[: _KINDS - 1],
+        ]
 
     def failed_otherwise(self, request: Request) -> bool:
         """The original failed too, with another error. Return whether that has happened before, lately."""
-        key = _key(request)
+        key = request.caller_on_route
         again = request.now < self._unlike_until.get(key, request.now)
         self._unlike_until[key] = request.now + _REMEMBERED_FOR
         return again
 
     def _current(self, request: Request) -> list[_Futile]:
-        return [each for each in self._alike.get(_key(request), ()) if request.now < each.until]
-
-
-def _key(request: Request) -> bytes:
-    return request.route + request.caller.id
+        return [each for each in self._alike.get(request.caller_on_route, ()) if request.now < each.until]

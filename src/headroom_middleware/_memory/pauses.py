@@ -20,11 +20,11 @@ class Pauses:
         self._table = table
 
     def keys(self, request: Request) -> list[bytes]:
-        return [REFUSALS + request.route, REFUSALS + request.route + request.caller.id]
+        return [REFUSALS + request.route, REFUSALS + request.caller_on_route]
 
     def paused(self, request: Request) -> set[str]:
         paused = set()
-        for key in (request.route, request.route + request.caller.id):
+        for key in (request.route, request.caller_on_route):
             if (record := self._table.get(key)) and record.paused:
                 paused |= {edit for edit, until in record.paused.items() if request.now < until}
         return paused
@@ -40,7 +40,7 @@ class Pauses:
 
     def refused(self, request: Request, edits: tuple[str, ...], writes: Writes) -> str:
         """The original passed. Pause these edits, and say how widely: for this caller, until enough others agree."""
-        caller_key, now = request.route + request.caller.id, request.now
+        caller_key, now = request.caller_on_route, request.now
         route, caller = (self._table.get(key) or _NOTHING for key in (request.route, caller_key))
         strikes = dict(route.strikes) if now - route.changed < _STRIKES_COUNT_FOR else {}
         for_all, for_caller = {}, {}
@@ -57,7 +57,7 @@ class Pauses:
 
     def pause_for_caller(self, request: Request, edits: tuple[str, ...]) -> None:
         """For a caller that was rejected: it counts toward nobody else's pause, and stays out of the shared store."""
-        key, now = request.route + request.caller.id, request.now
+        key, now = request.caller_on_route, request.now
         paused = (self._table.get(key) or _NOTHING).paused | dict.fromkeys(edits, now + PAUSE)
         self._table.put(key, Refusals(now, paused=paused), busy=False)
 

@@ -17,8 +17,8 @@ class Threads:
     def ends_at_once(self, request: Request) -> bool:
         if not request.api.always_marks or request.prompt.call.server_history or request.idempotent:
             return False
-        return self._openings.get(request.route + request.caller.id, 0) >= _PATIENCE
+        return self._openings.get(request.caller_on_route, 0) >= _PATIENCE
 
     def count(self, request: Request) -> None:
-        key = request.route + request.caller.id
+        key = request.caller_on_route
         self._openings[key] = 0 if request.prompt.call.server_history else self._openings.get(key, 0) + 1

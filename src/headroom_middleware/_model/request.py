@@ -37,6 +37,11 @@ class Request(Struct, frozen=True):
     split: Split | None = None  # if `prompt` is that of a body whose texts we have cut
 
     @property
+    def caller_on_route(self) -> bytes:
+        """The key of what is known about this caller alone, on this path and model."""
+        return self.route + self.caller.id
+
+    @property
     def prompt_as_sent(self) -> Prompt:
         return self.split.whole if self.split else self.prompt
 

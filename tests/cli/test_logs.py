@@ -216,6 +216,8 @@ WITHOUT_BODY = {"startedDateTime": iso(START), "request": {"method": "POST", "ur
         (payload(START, BODIES[0], status="failure"), "not_billed", "failed"),
         (spend_row(START, BODIES[0], cache_hit="True"), "not_billed", "its own cache"),
         (har_entry(START, BODIES[0], status=429), "not_billed", "429"),
+        (har_entry(START, BODIES[0], status="529"), "not_billed", "529"),
+        (har_entry(START, BODIES[0], status=500.0), "not_billed", "500"),
         (har_entry(START, BODIES[0], method="OPTIONS"), "not_covered", "no model calls"),
         (har_entry(START, {"input": "shoes"}, "https://shop.example/search"), "not_covered", "no model calls"),
         (har_entry(START, BODIES[0], "https://a.example/v1/messages/count_tokens"), "not_covered", "token counting"),
@@ -294,3 +296,8 @@ def test_explain_finds_the_one_model_call_in_a_har_file_and_asks_which_of_severa
     assert command("explain", one, f"{several}#3", "--json").json["relation"] == "extends"
     assert "several entries (2, 3, 4, 5)" in command("explain", one, several).errors
     assert "no line or entry 9" in command("explain", one, f"{several}#9").errors
+
+
+def test_a_table_without_the_requests_is_told_what_it_lacks(replay):
+    ran = replay(b"startTime,model\n2026-03-01T09:30:00Z,gpt-5\n")
+    assert (ran.status, 'a column such as "request"' in ran.errors) == (2, True)

@@ -21,6 +21,7 @@ _ARRAY_START = re.compile(r"\[\s*(?=[{\[])")
 _STAMPED = re.compile(r"(\d{4}-\d\d-\d\dT\S+) (?=.*\{)")  # CloudWatch's export to S3, and `aws logs tail`
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _LONGEST_HEADER = 10_000
+_DELIMITERS = ",;\t"
 _DECODER = json.JSONDecoder()
 _HOLDERS = (*BODY_KEYS, *MESSAGE_KEYS)
 
@@ -64,7 +65,10 @@ def _documents(text: TextIO) -> Iterator[Document]:
             return
         if "{" in opening or "[" in opening:
             break
-        yield from _line(number, opening)  # a title or a comment
+        if number == 1 and any(delimiter in opening for delimiter in _DELIMITERS):
+            yield Document(number, Unreadable('not JSON, nor a CSV header with a column such as "request"'))
+        else:
+            yield from _line(number, opening)  # a title or a comment
     else:
         return
     head = [(number, opening)]
@@ -173,7 +177,7 @@ def _csv_delimiter(header: str) -> str | None:
     """CloudWatch's console and a database export CSV, with the JSON in one column."""
     if len(header) > _LONGEST_HEADER or "{" in header:
         return None
-    for delimiter in ",;\t":
+    for delimiter in _DELIMITERS:
         columns = [_key_of(column) for column in header.split(delimiter)]
         if len(columns) > 1 and any(column in _HOLDERS for column in columns):
             return delimiter

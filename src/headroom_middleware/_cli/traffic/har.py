@@ -4,6 +4,8 @@ import base64
 from http import HTTPStatus
 from urllib.parse import unquote
 
+import msgspec
+
 from ..emulator import find_endpoint
 from ..records import Json, NotCovered, Record, Unreadable, embedded, first_name, holds_prompt, object_at, objects
 
@@ -30,8 +32,7 @@ def read_entry(entry: Json) -> Record:
     if not is_model_call and not (holds_prompt(body) and "model" in body) and "/model" not in unquote(url):
         raise NotCovered(_OTHER)
 
-    status = object_at(entry, "response").get("status")
-    failed = isinstance(status, int) and status >= HTTPStatus.MULTIPLE_CHOICES
+    status = _number(object_at(entry, "response").get("status"))
     sessions = [each for each in objects(request.get("headers")) if _names_a_session(str(each.get("name")))]
     return Record(
         body,
@@ -40,7 +41,7 @@ def read_entry(entry: Json) -> Record:
         time=entry.get("startedDateTime") or None,
         wait=_wait(entry),
         session=first_name(sessions, "value"),
-        unbilled=f"it was answered with {status}" if failed else None,
+        unbilled=f"it was answered with {status:g}" if status >= HTTPStatus.MULTIPLE_CHOICES else None,
     )
 
 
@@ -65,7 +66,15 @@ def _names_a_session(header: str) -> bool:
 
 def _wait(entry: Json) -> float | None:
     """Here `time` is how long the exchange took, in milliseconds, and -1 means unknown."""
-    whole, receiving = entry.get("time"), object_at(entry, "timings").get("receive")
-    if not isinstance(whole, int | float) or not 0 < whole < 10**9:
+    whole, receiving = _number(entry.get("time")), _number(object_at(entry, "timings").get("receive"))
+    if not 0 < whole < 10**9:
         return None
-    return (whole - receiving if isinstance(receiving, int | float) and 0 < receiving <= whole else whole) / 1000
+    return (whole - receiving if 0 < receiving <= whole else whole) / 1000
+
+
+def _number(value: object) -> float:
+    """A tool that rewrites the file may spell 429 as "429" or 429.0. What is no number is HAR's unknown."""
+    try:
+        return msgspec.convert(value, float, strict=False)
+    except msgspec.ValidationError:
+        return -1

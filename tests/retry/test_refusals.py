@@ -226,8 +226,11 @@ def test_a_pause_covers_one_edit_route_and_model_and_ends(gateway):
     assert marked(CLAUDE.post(app, system="New. " + SYSTEM, after=86400))
 
 
-def refusing_one_caller(gateway):
-    return refusing(gateway, when=lambda call: call.headers["x-api-key"] == "sk-odd" and b"cache_control" in call.body)
+def refusing_one_caller(gateway, **options):
+    def is_odd(call):
+        return call.headers["x-api-key"] == "sk-odd" and b"cache_control" in call.body
+
+    return refusing(gateway, when=is_odd, **options)
 
 
 def test_one_odd_caller_cannot_switch_caching_off_for_all(gateway):
@@ -246,7 +249,7 @@ def test_an_odd_caller_who_comes_first_cannot_keep_caching_off_for_all(gateway):
 
 
 def test_one_caller_is_one_strike_however_often_it_is_refused(gateway):
-    app = refusing_one_caller(gateway)
+    app = refusing_one_caller(gateway, placement="fixed")  # so that each of these rare requests is marked
     scopes = [CLAUDE.post(app, headers=ODD, after=901).attributes["headroom.retry.pause_scope"] for _ in range(4)]
     assert (scopes, marked(CLAUDE.post(app, headers=USUAL))) == (["caller"] * 4, True)
 

@@ -92,6 +92,14 @@ def test_a_lapse_loses_what_the_hour_would_have_saved_net_of_its_premium(gateway
     assert outcome.result.cost_lost == pytest.approx(outcome.result.tokens_lost * (paid - 0.1 - 0.75) * 3e-6, rel=0.02)
 
 
+def test_a_tenants_block_that_lapsed_is_not_blamed_on_the_other_tenants(gateway):
+    app, rng = gateway(), random.Random(1)
+    rare, busy = page(rng, 1500), page(rng, 1500)
+    for number, tenant in enumerate([rare, *[busy] * 20, rare]):
+        outcome = ask(app, [CLAUDE.text(each) for each in (RULES, tenant, f"User {number}")], after=200)
+    assert (verdict(outcome), said(outcome)[3], outcome.result.cost_lost) == ("expired", "none", 0)
+
+
 def test_slow_traffic_is_quiet_once_it_is_mended(gateway):
     pattern = next(each for each in PATTERNS if "ten_minutes_apart" in str(each))
     (faulty, _), (mended, losses) = (pattern.run(gateway, 1, fault, 30) for fault in (True, False))

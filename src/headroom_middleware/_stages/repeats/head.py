@@ -35,7 +35,7 @@ def compare_head(request: Request, recall: Recall, kinship: Kinship, oldest: flo
         best = comparisons[0]
         return best if best.variation else Comparison(sent), replace(own, repeated=sent)
     best = max(comparisons, key=lambda each: each.size)
-    if best.size < sent:
+    if best.size < sent and recall.live_blocks >= recall.sent_blocks:  # what has lapsed was not kept out by a variation
         best = replace(best, size=sent)
     return best, replace(own, repeated=best.size)
 

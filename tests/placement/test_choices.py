@@ -74,6 +74,16 @@ def test_a_new_document_gets_the_hour_where_questions_on_the_earlier_ones_paused
     assert [outcome.result.outcome for outcome in outcomes] == ["miss"] + ["hit"] * 5
 
 
+def test_reading_a_long_head_is_no_sign_that_a_short_opening_was_kept_alive(gateway):
+    front, rng = gateway(), random.Random(0)
+    for _ in range(12):
+        opening = [user(prose(rng, 100))]
+        front.post(MESSAGES, request(SYSTEM, opening), after=200)
+        front.post(MESSAGES, request(SYSTEM, [user("Hello")]), after=200)  # which keeps the head alive
+        next_turn = front.post(MESSAGES, request(SYSTEM, opening + tool_turn(rng, 100)), after=200)
+    assert (next_turn.result.outcome, next_turn.result.miss_cause) == ("hit", None)
+
+
 def test_a_turn_longer_than_the_lookback_still_reads_the_entry_before_it(gateway):
     rng = random.Random(0)
     earlier = [user("Begin"), *tool_turn(rng, 500)]

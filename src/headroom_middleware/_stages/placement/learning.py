@@ -71,7 +71,7 @@ def _count_return(recall: Recall, position: int, link: Link, weight: int, usage:
     gap = age = max(0.0, recall.now - link.sent_at)
     if recall.turns_since > 1 and position >= recall.chain.head:
         gap /= recall.turns_since  # turns that other workers served in between kept the entry alive
-    if 0 < link.lifetime < gap and _was_read(recall, position, link, usage):
+    if 0 < link.lifetime < gap and _was_kept_alive(recall, position, link, usage):
         gap = link.lifetime
     if gap <= SHORT_TTL:
         counts.soon += weight
@@ -79,6 +79,12 @@ def _count_return(recall: Recall, position: int, link: Link, weight: int, usage:
         counts.undone_age += weight * age
     elif gap <= LONG_TTL:
         counts.late += weight
+
+
+def _was_kept_alive(recall: Recall, position: int, link: Link, usage: Usage) -> bool:
+    """By another worker. A short turn on a long head is mostly read even so, so the read must go past our own entry."""
+    halfway = (recall.tokens_before(min(recall.live_blocks, position), usage) + link.tokens) / 2
+    return _was_read(recall, position, link, usage) and (usage.read or 0) > halfway
 
 
 def _was_read(recall: Recall, position: int, link: Link, usage: Usage) -> bool:

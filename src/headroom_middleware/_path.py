@@ -36,7 +36,7 @@ from ._stages.recall import look_up, read_lines, recall_keys
 from ._stages.record import correct, links_to_write, record
 from ._stages.refusal import learn_from_failed_retry, worth_a_retry
 from ._stages.remember import remember, revise
-from ._stages.repeats import find_repeats
+from ._stages.repeats import find_repeats, with_overlapping
 from ._stages.requests_to_host import INCLUDE_USAGE, asking_for_usage, headers_to_set
 from ._stages.result import show_decision
 from ._stages.split.cutting import cut_body, is_much_work, split_keys
@@ -97,6 +97,7 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
 
         if report.accepted:
             report.stage = "remember"
+            repeats = with_overlapping(decision, repeats, memory.tables)
             written = _record(decision, repeats, report, memory, writes)
             if texts and decision.request.split is request.split:
                 learn_texts(texts, memory.splits, request.now, writes)
@@ -117,7 +118,7 @@ def follow(engine: Engine, route: Match, headers: Headers, body: bytes, report: 
     if usage.inconsistent:
         usage = Usage()
     with memory.lock:
-        report.diagnosis = diagnosis = diagnose(decision, repeats, usage, memory.tables)
+        report.diagnosis = diagnosis = diagnose(decision, repeats, written, usage, memory.tables)
         learn(decision, written, usage, memory.ledger, writes)
         correct(decision, written, usage, missed=diagnosis.entry_missed)
         revise(decision.recall, usage)

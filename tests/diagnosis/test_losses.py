@@ -1,6 +1,7 @@
 """Text that was sent before and not read is found, placed and priced, wherever it stands."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -243,3 +244,33 @@ def test_each_format_names_the_place_in_its_own_words(gateway, request_for, path
     app = gateway()
     outcomes = [app.post(*request_for(f"Run {number}"), after=5) for number in range(3)]
     assert said(outcomes[-1]) == ("unstable_prefix", path, 1, "change_prompt")
+
+
+def overtaken(app, question, other):
+    """Ask, and have another question sent and answered before the answer comes."""
+
+    def answer(call):
+        app.answer = app.emulate
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(ask, app, "Be brief.", question=other).result()
+        return app.emulate(call)
+
+    app.answer = answer
+    return ask(app, "Be brief.", question=question)
+
+
+def test_questions_sent_at_once_in_one_string_with_their_document_are_a_loss(gateway):
+    outcome = overtaken(gateway(), f"{RULES}Who?", f"{RULES}When?")
+    assert said(outcome) == ("unstable_prefix", "messages[0]", 101, "split_text")
+    assert outcome.result.tokens_lost == pytest.approx(counts(outcome)[0], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("is_shared", "cause", "remedy"), [(True, "concurrent", "hold_cold"), (False, "first_seen", None)]
+)
+def test_a_burst_is_still_a_loss_once_it_goes_unmarked(gateway, is_shared, cause, remedy):
+    app, rng = gateway(), random.Random(1)
+    for _ in range(30):
+        ask(app, "Be brief.", question=page(rng, 2000), after=20)
+    outcome = overtaken(app, RULES, RULES if is_shared else page(rng, 2000))
+    assert (counts(outcome)[2:], verdict(outcome), said(outcome)[3]) == ((0, 0), cause, remedy)

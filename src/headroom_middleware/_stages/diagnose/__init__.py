@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from ..._memory.tables import Tables
 from ..._model.decision import Decision
 from ..._model.diagnosis import Diagnosis
+from ..._model.plan import Written
 from ..._model.repeats import Repeats
 from ..._model.usage import Usage
 from .advice import drift_advice
@@ -20,11 +21,12 @@ __all__ = ["diagnose", "drift_advice"]
 _HARMLESS = replace(HIT, harmless_drift=True)
 
 
-def diagnose(decision: Decision, repeats: Repeats, usage: Usage, tables: Tables) -> Diagnosis:
+def diagnose(decision: Decision, repeats: Repeats, written: Written, usage: Usage, tables: Tables) -> Diagnosis:
     if usage.input is None or usage.read is None:
         return without_counts(decision, usage)
     if not repeats.size and is_plain_hit(decision, usage.read):
         return HIT
+    decision = _knowing_of_overlap(decision, written)
     case = Case(decision, repeats, usage, tables.hosts, usage.input, usage.read)
     if usage.read and decision.request.prompt.call.model.vendor not in DOCUMENTED:
         case.host.saw_read(usage.read)
@@ -37,3 +39,15 @@ def diagnose(decision: Decision, repeats: Repeats, usage: Usage, tables: Tables)
         drift = decision.recall.continuity.drift
         return _HARMLESS if drift and drift.subsystem == "parameters" else HIT
     return replace(diagnosis, client_advice=client_advice(case, diagnosis, tables))
+
+
+def _knowing_of_overlap(decision: Decision, written: Written) -> Decision:
+    """A burst goes unmarked once its writes have proved useless, and then nothing is announced as being written.
+
+    Its prefix still shows, by the links that others left while this request was on its way.
+    """
+    blocks = max(written.replaced.keys() & decision.recall.sought.keys(), default=-1) + 1
+    marked_blocks = max(decision.plan.lifetimes, default=-1) + 1  # for those, the others have had the blame
+    if decision.plan.alternatives and blocks > max(decision.recall.sent_blocks, decision.pending_blocks, marked_blocks):
+        return replace(decision, pending_blocks=blocks)
+    return decision

@@ -8,7 +8,7 @@ from .head import compare_head
 from .history import compare_history, ending_key, sketch_keys, sketch_of_turn
 from .pieces import Comparison
 
-__all__ = ["ending_key", "find_repeats", "lifetime_that_pays", "sketch_keys", "sketch_of_turn"]
+__all__ = ["ending_key", "find_repeats", "lifetime_that_pays", "sketch_keys", "sketch_of_turn", "with_overlapping"]
 
 _NOTHING = Repeats()
 
@@ -37,6 +37,16 @@ def find_repeats(decision: Decision, tables: Tables) -> Repeats:
     size = history.size + (chain.size_before(chain.head) if recall.sent_blocks >= chain.head else head.size)
     age = head.age if head.first_returns > history.first_returns else history.age
     return Repeats(size, head.first_returns + history.first_returns, age, variation, template, sketch, keys)
+
+
+def with_overlapping(decision: Decision, repeats: Repeats, tables: Tables) -> Repeats:
+    """Compare again if a request with the same lines was answered while this one was on its way."""
+    if repeats.variation or not (repeats.sketch and repeats.sketch.pieces):
+        return repeats
+    if not any(map(tables.sketches.get, repeats.sketch_keys[1:])):  # the first is of its whole opening
+        return repeats
+    again = find_repeats(decision, tables)
+    return again if again.variation else repeats
 
 
 def lifetime_that_pays(decision: Decision) -> float:

@@ -74,5 +74,4 @@ class Cluster(ExitStack):
 
 
 def _cluster(node, *words):
-
     return node.client.execute_command("CLUSTER", *words)

@@ -26,7 +26,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def free_port():
-    with socket.create_server((HOST, 0)) as listener:
+    """Left in TIME_WAIT: for a minute the kernel gives it to nobody else, though a server may bind it by number."""
+    with socket.create_server((HOST, 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
         return listener.getsockname()[1]
 
 

@@ -50,8 +50,15 @@ def oldest(session: nox.Session) -> None:
     """Run the tests with every dependency at its declared lower bound."""
     extras = PROJECT["project"]["optional-dependencies"].values()
     declared = [*PROJECT["project"]["dependencies"], *(requirement for extra in extras for requirement in extra)]
-    install_for_tests(session, *(requirement.replace(">=", "==") for requirement in declared if ">=" in requirement))
-    session.run(*PYTEST, *session.posargs)
+    pins = [requirement.replace(">=", "==") for requirement in declared if ">=" in requirement]
+    # The file exporter needs a newer OpenTelemetry than the middleware does, so what uses it comes second.
+    [file_exporter] = [pin for pin in pins if "json-file" in pin]
+    pins.remove(file_exporter)
+    with_exporter = ["tests/report", "tests/serve"]
+    session.install("-e", ".[auto,check,demo,redis]", *group("tests"), *pins)
+    session.run(*PYTEST, *(f"--ignore={folder}" for folder in with_exporter))
+    install_for_tests(session, file_exporter, *(pin for pin in pins if not pin.startswith("opentelemetry")))
+    session.run(*PYTEST, *with_exporter)
 
 
 @nox.session

@@ -16,10 +16,10 @@ def group(name: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, name)
 
 
-def install_for_tests(session: nox.Session, *more: str) -> None:
+def install_for_tests(session: nox.Session, *more: str, project: str = EVERYTHING) -> None:
     # Many tests start a process, and each would otherwise compile what it imports.
     session.env.update(UV_COMPILE_BYTECODE="1", PYTHONDONTWRITEBYTECODE="")
-    session.install("-e", EVERYTHING, *group("tests"), *more)
+    session.install("-e", project, *group("tests"), *more)
 
 
 @nox.session
@@ -55,10 +55,10 @@ def oldest(session: nox.Session) -> None:
     [file_exporter] = [pin for pin in pins if "json-file" in pin]
     pins.remove(file_exporter)
     with_exporter = ["tests/report", "tests/serve"]
-    session.install("-e", ".[auto,check,demo,redis]", *group("tests"), *pins)
-    session.run(*PYTEST, *(f"--ignore={folder}" for folder in with_exporter))
+    install_for_tests(session, *pins, project=EVERYTHING.replace(",serve", ""))
+    session.run(*PYTEST, *(f"--ignore={folder}" for folder in with_exporter), *session.posargs)
     install_for_tests(session, file_exporter, *(pin for pin in pins if not pin.startswith("opentelemetry")))
-    session.run(*PYTEST, *with_exporter)
+    session.run(*PYTEST, *with_exporter, *session.posargs)
 
 
 @nox.session
